@@ -1,0 +1,104 @@
+#pragma once
+
+// The boundary inside the simulator: the driver (lib/Sim/Driver) owns devices, memory and streams,
+// and the engine (lib/Sim/Ptx) parses and runs PTX.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace tegula::sim {
+
+/// One allocation in the device's address space.
+struct Allocation {
+  uint64_t address = 0;
+  uint64_t size = 0;
+  std::byte *host = nullptr; ///< Where the bytes are; null once freed.
+};
+
+class DeviceMemory {
+public:
+  virtual ~DeviceMemory() = default;
+  /// The allocation, live or freed, that holds `address`. It stays valid during a launch.
+  virtual std::optional<Allocation> find(uint64_t address) const = 0;
+  /// Memory for a module's own variables. It lives as long as the module.
+  virtual Allocation allocate(uint64_t size) = 0;
+};
+
+/// What `cuTensorMapEncodeTiled` writes into a CUtensorMap. Enumerations have the driver's values.
+struct TensorMap {
+  static constexpr uint32_t kMagic = 0x70614d54;
+  uint64_t address;
+  uint64_t strides[4]; ///< In bytes, for axes 1 to 4. Axis 0 is the innermost.
+  uint64_t sizes[5];
+  uint16_t box[5];
+  uint8_t elementStrides[5];
+  uint8_t rank, dataType, interleave, swizzle, oobFill;
+  uint32_t magic;
+};
+static_assert(sizeof(TensorMap) <= 128);
+
+struct KernelInfo {
+  struct Parameter {
+    uint32_t offset, size;
+  };
+  std::string name;
+  std::vector<Parameter> parameters;
+  uint32_t staticSharedBytes = 0, localBytes = 0, constantBytes = 0;
+  uint32_t maxRegisters = 0;                         ///< From .maxnreg; 0 if absent.
+  uint32_t maxThreads = 0;                           ///< From .maxntid or .reqntid; 0 if absent.
+  std::optional<std::array<uint32_t, 3>> exactBlock; ///< From .reqntid.
+};
+
+struct Launch {
+  std::array<uint32_t, 3> grid, block;
+  uint32_t dynamicSharedBytes = 0;
+  std::vector<std::byte> parameters;
+  bool cooperative = false;
+  bool checkGlobalRaces = false;
+};
+
+struct Fault {
+  enum class Kind {
+    IllegalAddress,
+    Misaligned,
+    IllegalInstruction,
+    Assert,
+    Trap,
+    Hazard,
+    Deadlock
+  };
+  Kind kind;
+  std::string report; ///< With the source line, the program and the thread.
+};
+
+struct LaunchResult {
+  std::optional<Fault> fault;
+  std::string printed;  ///< What printf wrote.
+  std::string counters; ///< JSON, per source line.
+};
+
+/// PTX that does not parse, or that needs what the engine or the architecture lacks.
+struct LoadError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+class Module {
+public:
+  /// Links PTX texts for compute capability `sm`, such as 90. Throws LoadError.
+  static std::unique_ptr<Module> load(const std::vector<std::string> &sources, int sm,
+                                      DeviceMemory &memory);
+  virtual ~Module() = default;
+  virtual const std::vector<KernelInfo> &kernels() const = 0;
+  virtual std::optional<Allocation> variable(const std::string &name) const = 0;
+  /// Runs `kernels()[kernel]` to its end or its first fault.
+  virtual LaunchResult run(size_t kernel, const Launch &launch,
+                           const DeviceMemory &memory) const = 0;
+};
+
+} // namespace tegula::sim

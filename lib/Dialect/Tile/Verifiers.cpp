@@ -1,0 +1,253 @@
+#include "tegula/Dialect/Tile/Tile.h"
+
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+
+namespace tegula::tile {
+namespace {
+
+using Shape = SmallVector<int64_t>;
+
+Shape shapeOf(Value value) {
+  auto tile = dyn_cast<RankedTensorType>(value.getType());
+  return tile ? Shape(tile.getShape()) : Shape();
+}
+
+LogicalResult expectShape(Operation *op, StringRef role, Value value, ArrayRef<int64_t> expected) {
+  if (ArrayRef(shapeOf(value)) == expected)
+    return success();
+  return op->emitOpError() << "expects " << role << " of shape [" << expected << "], but has "
+                           << value.getType();
+}
+
+LogicalResult expectAxis(Operation *op, int64_t axis, int64_t count) {
+  if (axis >= 0 && axis < count)
+    return success();
+  return op->emitOpError() << "has axis " << axis << ", outside [0, " << count << ")";
+}
+
+LogicalResult expectOnePerAxis(Operation *op, StringRef role, size_t found, size_t rank) {
+  if (found == rank)
+    return success();
+  return op->emitOpError() << "expects " << rank << " " << role << ", but has " << found;
+}
+
+LogicalResult verifyViewAccess(Operation *op, ViewType view, Value block, size_t offsets,
+                               ArrayRef<int64_t> checked) {
+  RankedTensorType expected = view.getBlock();
+  if (getElementTypeOrSelf(block) != expected.getElementType())
+    return op->emitOpError("expects a block of the view's element type");
+  for (int64_t axis : checked)
+    if (failed(expectAxis(op, axis, expected.getRank())))
+      return failure();
+  return success(succeeded(expectShape(op, "a block", block, expected.getShape())) &&
+                 succeeded(expectOnePerAxis(op, "offsets", offsets, expected.getRank())));
+}
+
+template <typename Op> LogicalResult verifyCombining(Op op, bool dropsAxis) {
+  if (op.getSources().empty() || op.getSources().size() != op->getNumResults())
+    return op.emitOpError("expects one result for each source, and at least one");
+  Shape source = shapeOf(op.getSources().front()), combined = source;
+  if (failed(expectAxis(op, op.getAxis(), source.size())))
+    return failure();
+  if (dropsAxis)
+    combined.erase(combined.begin() + op.getAxis());
+
+  SmallVector<Type> elements;
+  for (auto [input, output] : llvm::zip(op.getSources(), op.getCombined())) {
+    if (failed(expectShape(op, "sources", input, source)) ||
+        failed(expectShape(op, "results", output, combined)))
+      return failure();
+    elements.push_back(getElementTypeOrSelf(input));
+    if (getElementTypeOrSelf(output) != elements.back())
+      return op.emitOpError("expects each result to keep its source's element type");
+  }
+
+  Block &body = op.getCombiner().front();
+  if (!llvm::equal(body.getArgumentTypes(), llvm::concat<Type>(elements, elements)))
+    return op.emitOpError("expects a combiner that takes each element type twice");
+  auto yield = body.empty() ? YieldOp() : dyn_cast<YieldOp>(body.back());
+  if (!yield || !llvm::equal(yield.getOperandTypes(), elements))
+    return op.emitOpError("expects a combiner that yields each element type");
+  return success();
+}
+
+} // namespace
+
+LogicalResult PointerType::verify(function_ref<InFlightDiagnostic()> emitError, Type pointee) {
+  if (pointee.isIntOrFloat() && pointee.getIntOrFloatBitWidth() % 8 == 0)
+    return success();
+  return emitError() << "a pointer must point to numbers of whole bytes, not to " << pointee;
+}
+
+LogicalResult ArangeOp::verify() {
+  if (getType().getRank() != 1)
+    return emitOpError("expects a result of rank 1");
+  int64_t start = getStartAttr().getInt();
+  if (!llvm::isInt<32>(start) || !llvm::isInt<32>(start + getType().getNumElements() - 1))
+    return emitOpError("has values that do not fit in i32");
+  return success();
+}
+
+LogicalResult ItemOp::verify() {
+  if (getSource().getType().getNumElements() != 1)
+    return emitOpError("expects a tile of one element");
+  return success();
+}
+
+LogicalResult BroadcastOp::verify() {
+  Shape from = shapeOf(getSource()), to = shapeOf(getResult());
+  if (from.size() != to.size())
+    return emitOpError("cannot change the rank");
+  for (auto [before, after] : llvm::zip(from, to))
+    if (before != 1 && before != after)
+      return emitOpError() << "cannot stretch an axis of size " << before << " to " << after;
+  return success();
+}
+
+LogicalResult ExpandDimsOp::verify() {
+  Shape shape = shapeOf(getSource());
+  if (failed(expectAxis(*this, getAxis(), shape.size() + 1)))
+    return failure();
+  shape.insert(shape.begin() + getAxis(), 1);
+  return expectShape(*this, "a result", getResult(), shape);
+}
+
+LogicalResult ReshapeOp::verify() {
+  if (getSource().getType().getNumElements() != getType().getNumElements())
+    return emitOpError("cannot change the number of elements");
+  return success();
+}
+
+LogicalResult PermuteOp::verify() {
+  Shape source = shapeOf(getSource()), sorted(getOrder());
+  llvm::sort(sorted);
+  if (!llvm::equal(sorted, llvm::seq<int64_t>(source.size())))
+    return emitOpError("expects an order that names each axis once");
+  auto shape = llvm::map_to_vector(getOrder(), [&](int64_t axis) { return source[axis]; });
+  return expectShape(*this, "a result", getResult(), shape);
+}
+
+LogicalResult SliceOp::verify() {
+  Shape source = shapeOf(getSource()), result = shapeOf(getResult());
+  if (failed(expectOnePerAxis(*this, "starts", getStarts().size(), source.size())) ||
+      failed(expectOnePerAxis(*this, "steps", getSteps().size(), source.size())) ||
+      failed(expectOnePerAxis(*this, "result axes", result.size(), source.size())))
+    return failure();
+  for (auto [start, step, count, size] : llvm::zip(getStarts(), getSteps(), result, source)) {
+    int64_t last = start + (count - 1) * step;
+    if (step == 0 || std::min(start, last) < 0 || std::max(start, last) >= size)
+      return emitOpError() << "steps from " << start << " to " << last << " in an axis of size "
+                           << size;
+  }
+  return success();
+}
+
+LogicalResult ConcatOp::verify() {
+  Shape shape = shapeOf(getFirst()), second = shapeOf(getSecond());
+  if (failed(expectOnePerAxis(*this, "axes in each tile", second.size(), shape.size())) ||
+      failed(expectAxis(*this, getAxis(), shape.size())))
+    return failure();
+  int64_t total = shape[getAxis()] + second[getAxis()];
+  shape[getAxis()] = second[getAxis()];
+  if (failed(expectShape(*this, "a second tile", getSecond(), shape)))
+    return failure();
+  shape[getAxis()] = total;
+  return expectShape(*this, "a result", getResult(), shape);
+}
+
+LogicalResult GatherOp::verify() {
+  Shape shape = shapeOf(getSource()), indices = shapeOf(getIndices());
+  if (failed(expectOnePerAxis(*this, "axes of indices", indices.size(), shape.size())) ||
+      failed(expectAxis(*this, getAxis(), shape.size())))
+    return failure();
+  if (getElementTypeOrSelf(getSource()) != getType().getElementType())
+    return emitOpError("expects the result to keep the source's element type");
+  shape[getAxis()] = indices[getAxis()];
+  return success(succeeded(expectShape(*this, "indices", getIndices(), shape)) &&
+                 succeeded(expectShape(*this, "a result", getResult(), shape)));
+}
+
+LogicalResult HintOp::verify() {
+  if (llvm::any_of(getValues(), [](int64_t value) { return value < 1; }))
+    return emitOpError("expects positive values");
+  return expectOnePerAxis(*this, "values", getValues().size(),
+                          std::max<size_t>(1, shapeOf(getSource()).size()));
+}
+
+LogicalResult LoadOp::verify() {
+  if (getNumOperands() == 2)
+    return emitOpError("expects mask and other together");
+  return success();
+}
+
+LogicalResult AtomicRMWOp::verify() {
+  bool onFloats = isa<FloatType>(getElementTypeOrSelf(getType()));
+  if (getKind() != "xchg" && getKind().starts_with("f") != onFloats)
+    return emitOpError() << "cannot apply " << getKind() << " to " << getType();
+  return success();
+}
+
+LogicalResult MakeViewOp::verify() {
+  RankedTensorType block = getType().getBlock();
+  if (block.getElementType() != getBase().getType().getPointee())
+    return emitOpError("expects a block of what the base points to");
+  return success(succeeded(expectOnePerAxis(*this, "sizes", getSizes().size(), block.getRank())) &&
+                 succeeded(expectOnePerAxis(*this, "sizes and strides", getNumOperands() - 1,
+                                            2 * block.getRank())));
+}
+
+LogicalResult ViewLoadOp::verify() {
+  return verifyViewAccess(*this, getView().getType(), getResult(), getOffsets().size(),
+                          getChecked());
+}
+
+LogicalResult ViewStoreOp::verify() {
+  return verifyViewAccess(*this, getView().getType(), getValue(), getOffsets().size(),
+                          getChecked());
+}
+
+LogicalResult DotOp::verify() {
+  Shape a = shapeOf(getA()), b = shapeOf(getB());
+  size_t rank = a.size();
+  if ((rank != 2 && rank != 3) || b.size() != rank)
+    return emitOpError("expects two tiles of rank 2, or two of rank 3");
+  Type operand = getElementTypeOrSelf(getA()), sum = getType().getElementType();
+  if (operand != getElementTypeOrSelf(getB()))
+    return emitOpError("expects operands of one element type");
+  if (isa<FloatType>(operand) != isa<FloatType>(sum) ||
+      operand.getIntOrFloatBitWidth() > sum.getIntOrFloatBitWidth())
+    return emitOpError() << "cannot accumulate " << operand << " in " << sum;
+
+  Shape expectedB = a, expectedResult = a;
+  expectedB[rank - 2] = a.back();
+  expectedB.back() = expectedResult.back() = b.back();
+  return success(succeeded(expectShape(*this, "b", getB(), expectedB)) &&
+                 succeeded(expectShape(*this, "a result", getResult(), expectedResult)));
+}
+
+LogicalResult ReduceOp::verifyRegions() { return verifyCombining(*this, /*dropsAxis=*/true); }
+
+LogicalResult ScanOp::verifyRegions() { return verifyCombining(*this, /*dropsAxis=*/false); }
+
+LogicalResult HistogramOp::verify() {
+  if (getSource().getType().getRank() != 1 || getType().getRank() != 1)
+    return emitOpError("expects a source and a result of rank 1");
+  return success();
+}
+
+LogicalResult PrintOp::verify() {
+  for (Value value : getValues())
+    if (failed(expectShape(*this, "values", value, shapeOf(getValues().front()))))
+      return failure();
+  return expectOnePerAxis(*this, "signs", getIsSigned().size(), getValues().size());
+}
+
+LogicalResult AssertOp::verify() {
+  if (!getDetail())
+    return success();
+  return expectShape(*this, "a detail", getDetail(), shapeOf(getCondition()));
+}
+
+} // namespace tegula::tile

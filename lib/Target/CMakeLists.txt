@@ -1,0 +1,6 @@
+add_library(TegulaTarget STATIC Codegen.cpp Loader.cpp)
+target_link_libraries(TegulaTarget PRIVATE TegulaLLVM)
+target_compile_options(TegulaTarget PRIVATE -UNDEBUG -O1)
+
+tegula_python_module(_llvm Bindings.cpp)
+target_link_libraries(_llvm PRIVATE TegulaTarget)
