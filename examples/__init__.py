@@ -1,0 +1,1 @@
+"""Example kernels. The wheel carries them as `tegula.examples`, for `tegula demo`."""

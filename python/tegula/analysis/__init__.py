@@ -1,0 +1,1 @@
+"""Facts about tile IR that hold on every target."""

@@ -1,0 +1,78 @@
+"""Which arguments a kernel, or a part of it, reads and writes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from tegula import ir
+from tegula.analysis.flow import forwarded_values
+
+ANYWHERE = -1
+"""In place of an argument's position: memory that cannot be traced to one."""
+
+_READERS = {"tile.load", "tile.view_load", "tile.atomic_load", "tile.atomic_rmw", "tile.atomic_cas"}
+_WRITERS = {"tile.store", "tile.view_store", "tile.atomic_store", "tile.atomic_rmw", "tile.atomic_cas"}
+
+
+class Effects(NamedTuple):
+    """Positions of kernel arguments, and perhaps `ANYWHERE`."""
+
+    reads: frozenset[int] = frozenset()
+    writes: frozenset[int] = frozenset()
+
+
+def _is_address(value: ir.Value) -> bool:
+    return ir.element_of(value).startswith("!tile")
+
+
+class EffectsAnalysis:
+    """Traces each pointer and view back to the arguments that it may point into."""
+
+    def __init__(self, kernel: ir.Operation) -> None:
+        arguments = list(ir.body_of(kernel).arguments)
+        self._groups = [ir.argument_attribute(kernel, i, "tile.alias_group") for i in range(len(arguments))]
+        self._origins: dict[ir.Value, set[int]] = defaultdict(set)
+        for position, argument in enumerate(arguments):
+            if _is_address(argument):
+                self._origins[argument].add(position)
+
+        edges = []
+        for op in ir.walk(kernel):
+            results = [result for result in op.results if _is_address(result)]
+            if len(op.regions):
+                edges += [edge for edge in forwarded_values(op) if _is_address(edge[0])]
+            elif op.name in ("tile.int_to_ptr", "tile.inline_asm"):
+                # A constant address is the null that stands in for a pointer on a path that never uses it.
+                if not len(op.operands) or ir.constant_of(op.operands[0]) != 0:
+                    for result in results:
+                        self._origins[result].add(ANYWHERE)
+            else:
+                edges += [(source, to) for to in results for source in op.operands if _is_address(source)]
+        while growing := [(a, b) for a, b in edges if not self._origins[a] <= self._origins[b]]:
+            for source, destination in growing:
+                self._origins[destination] |= self._origins[source]
+
+    def origins(self, address: ir.Value) -> frozenset[int]:
+        return frozenset(self._origins.get(address, {ANYWHERE}))
+
+    def of(self, op: ir.Operation) -> Effects:
+        """What `op` and everything inside it may touch."""
+        reads: set[int] = set()
+        writes: set[int] = set()
+        for each in (op, *ir.walk(op)):
+            if each.name == "tile.inline_asm" and not ir.attribute_of(each, "is_pure"):
+                reads.add(ANYWHERE)
+                writes.add(ANYWHERE)
+            if each.name in _READERS:
+                reads |= self.origins(each.operands[0])
+            if each.name in _WRITERS:
+                writes |= self.origins(each.operands[0])
+        return Effects(frozenset(reads), frozenset(writes))
+
+    def may_overlap(self, some: frozenset[int], others: frozenset[int]) -> bool:
+        """Whether memory reached through two sets of origins can be the same."""
+        if not some or not others:
+            return False
+        a, b = ({None if i == ANYWHERE else self._groups[i] for i in side} for side in (some, others))
+        return None in a or None in b or not a.isdisjoint(b)

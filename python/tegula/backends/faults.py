@@ -1,0 +1,41 @@
+"""Failed run-time checks of compiled code. The record is `TegulaFault` in `include/tegula/Runtime/abi.h`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tegula.backends.interface import Metadata
+from tegula.errors import KernelFault
+
+RECORD_WORDS = 6
+
+
+def register_site(metadata: Metadata, assertion: Any) -> int:
+    """Notes a `tile.assert` in the metadata, and returns the number that its code must report."""
+    from tegula import ir
+
+    file, line = ir.source_line(assertion)
+    sites = metadata.backend.setdefault("faults", [])
+    sites.append(
+        {
+            "message": ir.attribute_of(assertion, "message"),
+            "file": file,
+            "line": line,
+            "shape": list(ir.shape_of(assertion.operands[0])),
+            "has_detail": len(assertion.operands) > 1,
+        }
+    )
+    return len(sites)
+
+
+def fault_error(metadata: Metadata, record: Sequence[int]) -> KernelFault:
+    number, x, y, z, lane, detail = map(int, record)
+    site = metadata.backend["faults"][number - 1]
+    message = f"{site['message']} {detail}" if site["has_detail"] else site["message"]
+    index = f", at index {list(map(int, np.unravel_index(lane, site['shape'])))}" if site["shape"] else ""
+    return KernelFault(
+        f"{message}\n  at {site['file']}:{site['line']}, in program {x, y, z} of {metadata.name}{index}"
+    )

@@ -1,0 +1,120 @@
+"""What the compiler and the runtime need of a back end."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from tegula.errors import SettingError
+
+
+@dataclass(frozen=True)
+class Options:
+    """Compile options. Every target takes all of them, so one launch line works everywhere."""
+
+    num_warps: int = 4
+    num_stages: int = 3
+    num_ctas: int = 1
+    maxnreg: int | None = None
+    enable_fp_fusion: bool = True
+    launch_cooperative_grid: bool = False
+    extern_libs: tuple[tuple[str, str], ...] = ()
+    debug: bool = False
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Options:
+        known = [option.name for option in dataclasses.fields(cls)]
+        if unknown := [name for name in given if name not in known]:
+            raise SettingError(f"unknown option {unknown[0]!r}: the options are {', '.join(known)}")
+        chosen = {name: value for name, value in given.items() if value is not None}
+        for name, lowest in (("num_warps", 1), ("num_stages", 0), ("num_ctas", 1), ("maxnreg", 1)):
+            if not isinstance(value := chosen.get(name, lowest), int) or value < lowest:
+                raise SettingError(f"{name} must be an integer of at least {lowest}, but is {value!r}")
+        if (warps := chosen.get("num_warps", 1)) & (warps - 1):
+            raise SettingError(f"num_warps must be a power of two, but is {warps}")
+        libraries = tuple(
+            sorted((name, str(path)) for name, path in dict(chosen.get("extern_libs", ())).items())
+        )
+        return cls(**chosen | {"extern_libs": libraries})
+
+
+class Parameter(NamedTuple):
+    """One value that a launch passes."""
+
+    name: str
+    type: str
+    """As a signature spells it: "i32", "fp32", "*bf16"."""
+    read: bool
+    written: bool
+
+
+@dataclass
+class Metadata:
+    """All that a launch needs besides the binary. It is stored as JSON."""
+
+    name: str
+    """The kernel's symbol."""
+    target: str
+    options: Options
+    parameters: list[Parameter] = field(default_factory=list)
+    effects_known: bool = True
+    """False if the kernel may also touch memory that no parameter accounts for."""
+    shared: int = 0
+    """Bytes of shared memory that a program needs on a GPU."""
+    backend: dict[str, Any] = field(default_factory=dict)
+    """What a back end's stages leave for its launcher."""
+
+
+class Buffer(NamedTuple):
+    """An array argument, from any framework."""
+
+    address: int
+    """Of its first element."""
+    dtype: str
+    """As a signature spells it: "fp32"."""
+    device: int | None
+    """A CUDA ordinal, or None for host memory."""
+    extent: tuple[int, int]
+    """The addresses from the lowest byte of its elements to just past the highest."""
+    storage: tuple[int, int]
+    """The same for the allocation that it is a view of, where that is known."""
+    readonly: bool
+    owner: Any
+    """Keeps the memory alive."""
+    stream: int | None = None
+    """The CUDA stream on which its framework is working."""
+
+
+Grid: TypeAlias = tuple[int, int, int]
+Artifact: TypeAlias = Any
+"""What a stage makes: an MLIR module, text or bytes."""
+Stage: TypeAlias = Callable[[Artifact, Metadata], Artifact]
+Launcher: TypeAlias = Callable[[Grid, Sequence[Buffer | int | float], int | None], None]
+"""Takes a grid with no zero in it, a value for each `Parameter` (a pointer may be a bare address), and a stream."""
+
+
+class Backend(abc.ABC):
+    target: str
+    """In full, such as "cuda:sm_90"."""
+
+    @abc.abstractmethod
+    def fingerprint(self, options: Options) -> str:
+        """Whatever else decides the binary: tool versions, CPU features, the contents of linked files."""
+
+    @abc.abstractmethod
+    def stages(self) -> dict[str, Stage]:
+        """The steps after `tile`, in order, each named for what it makes.
+
+        They run in one MLIR context. A stage may change the module that it is given, and `Metadata`.
+        """
+
+    @abc.abstractmethod
+    def load(self, metadata: Metadata, artifacts: Mapping[str, str | bytes]) -> Launcher:
+        """Makes a compiled kernel ready to launch."""
+
+    def derived(self) -> dict[str, Callable[[Mapping[str, str | bytes]], str]]:
+        """Listings that are made only when someone asks, such as `sass`."""
+        return {}

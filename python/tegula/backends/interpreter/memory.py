@@ -1,0 +1,119 @@
+"""Loads, stores and atomics, each checked against the bounds of the array that its pointer came from."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tegula import ir
+from tegula.backends.interface import Buffer
+from tegula.backends.interpreter.values import Fault, Rule, State, numpy_type, unsigned
+
+
+class Memory:
+    def __init__(self, buffers: Mapping[int, Buffer], names: list[str]) -> None:
+        self._buffers = buffers
+        self._names = names
+
+    def _cells(self, pointers: Any, dtype: np.dtype, action: str) -> Iterator[tuple[Any, Any, Any]]:
+        """For each array that `pointers` reach: which lanes, its cells, and those lanes' indices."""
+        for argument in np.unique(pointers["argument"]):
+            lanes = pointers["argument"] == argument
+            addresses = pointers["address"][lanes]
+            low, high = int(addresses.min()), int(addresses.max()) + dtype.itemsize
+            # A pointer made from an integer may lead anywhere: there is nothing to check it against.
+            if buffer := self._buffers.get(argument):
+                self._check(addresses, dtype.itemsize, buffer, f"{action} `{self._names[argument]}`")
+            elif low < 4096:
+                raise Fault(f"{action} a null pointer")
+            if (addresses % dtype.itemsize).any():
+                raise Fault(f"{action} an address that is not a multiple of {dtype.itemsize}")
+            cells = np.frombuffer((ctypes.c_char * (high - low)).from_address(low), dtype)
+            yield lanes, cells, (addresses - low) // dtype.itemsize
+
+    @staticmethod
+    def _check(addresses: Any, size: int, buffer: Buffer, what: str) -> None:
+        start, end = buffer.storage
+        outside = addresses[(addresses < start) | (addresses > end - size)]
+        if outside.size:
+            index, first, stop = ((int(at) - buffer.address) // size for at in (outside[0], start, end))
+            raise Fault(f"out-of-bounds {what} at element {index}; its memory spans [{first}, {stop})")
+
+    def load(self, pointers: Any, dtype: np.dtype, mask: Any = True, other: Any = 0) -> Any:
+        pointers = np.asarray(pointers)
+        active = np.broadcast_to(mask, pointers.shape)
+        result = np.array(np.broadcast_to(other, pointers.shape), dtype)
+        values = result[active]
+        for lanes, cells, indices in self._cells(pointers[active], dtype, "load from"):
+            values[lanes] = cells[indices]
+        result[active] = values
+        return result
+
+    def store(self, pointers: Any, values: Any, mask: Any = True) -> None:
+        active = np.broadcast_to(mask, np.shape(pointers))
+        for lanes, cells, indices in self._cells(np.asarray(pointers)[active], values.dtype, "store to"):
+            cells[indices] = np.asarray(values)[active][lanes]
+
+    def update(self, pointers: Any, change: Callable[..., Any], operands: list[Any], mask: Any = True) -> Any:
+        """Applies `change(old, *operands)` lane by lane, so that lanes with one address see each other."""
+        active = np.broadcast_to(mask, np.shape(pointers))
+        result = np.zeros(active.shape, operands[0].dtype)
+        olds, chosen = result[active], [np.asarray(operand)[active] for operand in operands]
+        for lanes, cells, indices in self._cells(np.asarray(pointers)[active], result.dtype, "atomic on"):
+            for lane, index in zip(np.flatnonzero(lanes), indices, strict=True):
+                olds[lane] = cells[index]
+                cells[index] = change(olds[lane], *(operand[lane] for operand in chosen))
+        result[active] = olds
+        return result
+
+
+_UPDATES: dict[str, Callable[[Any, Any], Any]] = {
+    "add": np.add,
+    "fadd": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "umax": lambda old, new: new if unsigned(new) > unsigned(old) else old,
+    "umin": lambda old, new: new if unsigned(new) < unsigned(old) else old,
+    "fmax": np.fmax,
+    "fmin": np.fmin,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "xchg": lambda old, new: new,
+}
+
+
+def _load(op: ir.Operation) -> Callable[..., Any]:
+    dtype = numpy_type(op.result)
+    return lambda state, pointers, *masking: state.memory.load(pointers, dtype, *masking)
+
+
+def _store(state: State, *operands: Any) -> None:
+    state.memory.store(*operands)
+
+
+def _read_modify_write(op: ir.Operation) -> Callable[..., Any]:
+    change = _UPDATES[ir.attribute_of(op, "kind")]
+    return lambda state, pointers, value, *mask: state.memory.update(pointers, change, [value], *mask)
+
+
+def _compare_and_swap(state: State, pointers: Any, expected: Any, value: Any) -> Any:
+    def swap(old: Any, wanted: Any, new: Any) -> Any:
+        return new if old.tobytes() == wanted.tobytes() else old
+
+    return state.memory.update(pointers, swap, [expected, value])
+
+
+RULES: dict[str, Rule] = {
+    "tile.load": _load,
+    "tile.atomic_load": _load,
+    "tile.store": lambda op: _store,
+    "tile.atomic_store": lambda op: _store,
+    "tile.atomic_rmw": _read_modify_write,
+    "tile.atomic_cas": lambda op: _compare_and_swap,
+    "tile.barrier": lambda op: lambda state: None,
+}
+"""Their functions take the `State` first."""

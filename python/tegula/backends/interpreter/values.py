@@ -1,0 +1,70 @@
+"""IR values as NumPy values. Integers are held as signed, whatever they mean."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from tegula import ir
+
+if TYPE_CHECKING:
+    from tegula.backends.interpreter.memory import Memory
+
+POINTER = np.dtype([("address", np.int64), ("argument", np.int64)])
+"""A pointer remembers the argument that it came from, whose bounds it must stay in."""
+
+_NUMPY_TYPES = {
+    "i1": np.bool_,
+    "i8": np.int8,
+    "i16": np.int16,
+    "i32": np.int32,
+    "i64": np.int64,
+    "f8E4M3FN": ml_dtypes.float8_e4m3fn,
+    "f8E5M2": ml_dtypes.float8_e5m2,
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "f32": np.float32,
+    "f64": np.float64,
+}
+
+
+@dataclass
+class State:
+    """One running program."""
+
+    memory: Memory
+    grid: tuple[int, int, int]
+    program: tuple[int, ...]
+    values: list[Any]
+
+
+Rule: TypeAlias = Callable[[ir.Operation], Callable[..., Any]]
+"""Reads an operation once, and returns a function from its operands to its result."""
+
+
+class Fault(Exception):
+    """Something wrong in a running program. The caller adds where."""
+
+
+def numpy_type(subject: ir.Value | str) -> np.dtype:
+    element = subject if isinstance(subject, str) else ir.element_of(subject)
+    return POINTER if ir.is_pointer(element) else np.dtype(_NUMPY_TYPES[element])
+
+
+def unsigned(x: Any) -> Any:
+    return x.view(f"u{x.dtype.itemsize}")
+
+
+def signed(x: Any) -> Any:
+    """As a signed number: a true i1 is -1."""
+    return -x.astype(np.int8) if x.dtype == np.bool_ else x
+
+
+def pointers(address: Any, argument: Any) -> Any:
+    made = np.empty(np.shape(address), POINTER)
+    made["address"], made["argument"] = address, argument
+    return made

@@ -1,0 +1,28 @@
+"""LLVM's optimiser, code generators and object loader, without MLIR."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from tegula.errors import ToolchainError
+
+
+@functools.cache
+def load() -> Any:
+    """The native module of `lib/Target`; `include/tegula/Target/Target.h` describes it."""
+    try:
+        wheel = importlib.util.find_spec("llvm")
+        for folder in (wheel and wheel.submodule_search_locations) or ():
+            if (library := Path(folder, "lib", "libLLVM.so")).exists():
+                ctypes.CDLL(str(library))
+        return importlib.import_module("tegula._native._llvm")
+    except (ImportError, OSError) as error:
+        raise ToolchainError(
+            f"this needs LLVM and Tegula's native modules, which did not load: {error}. "
+            "Reinstall Tegula, or run `make build` in a checkout."
+        ) from error

@@ -1,0 +1,79 @@
+"""Every error that Tegula raises on purpose."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class TegulaError(Exception):
+    """The base of all our errors."""
+
+
+class SourceSpan(NamedTuple):
+    """Columns `start` to `end` (characters, from 0) of one line of a kernel."""
+
+    function: str
+    filename: str
+    line: int
+    text: str
+    start: int
+    end: int
+
+    def render(self) -> str:
+        indent = len(self.text) - len(self.text.lstrip())
+        before = self.text[indent : self.start].expandtabs(1)
+        underline = " " * len(before) + "^" * max(1, self.end - self.start)
+        code = self.text.strip().expandtabs(1)
+        return f'  File "{self.filename}", line {self.line}, in {self.function}\n    {code}\n    {underline}'
+
+
+class CompilationError(TegulaError):
+    """A mistake in a kernel. `spans` is the chain of jit calls, outermost first."""
+
+    def __init__(self, message: str, spans: tuple[SourceSpan, ...] = ()) -> None:
+        super().__init__(message)
+        self.message = message
+        self.spans = spans
+
+    def __str__(self) -> str:
+        return "\n".join([self.message, *(span.render() for span in self.spans)])
+
+
+class InternalError(TegulaError):
+    """A fault in Tegula itself."""
+
+
+class ToolchainError(TegulaError):
+    """A tool or library that a target needs is missing or unusable."""
+
+
+class SettingError(TegulaError, ValueError):
+    """A setting, compile option or target has a value that we do not know."""
+
+
+class OutOfResources(TegulaError):
+    """A kernel needs more of something than the device has."""
+
+    def __init__(self, required: int, limit: int, name: str, advice: str = "") -> None:
+        super().__init__(required, limit, name, advice)
+        self.required = required
+        self.limit = limit
+        self.name = name
+        self.advice = advice
+
+    def __str__(self) -> str:
+        return (
+            f"out of {self.name}: needs {self.required}, and the limit is {self.limit}. {self.advice}".strip()
+        )
+
+
+class LaunchError(TegulaError):
+    """A launch was refused, or failed."""
+
+
+class ArgumentError(LaunchError, TypeError):
+    """An argument or grid that a kernel cannot take."""
+
+
+class KernelFault(LaunchError):
+    """A running kernel failed an assertion or a check."""

@@ -1,0 +1,1 @@
+"""Python source to the tile dialect. `signature` and `dependencies` work without MLIR."""

@@ -1,0 +1,207 @@
+"""Evaluates expressions. The syntax is handled here; typing rules are in `tegula.language`."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tegula.errors import CompilationError
+from tegula.frontend.calls import at_compile_time, attribute
+from tegula.frontend.control_flow import branch
+from tegula.frontend.frames import Frame, plain
+from tegula.frontend.merging import Undefined
+from tegula.language import loops, operators
+from tegula.language.tiles import describe, static_value, tensor
+from tegula.language.tracing import tracer
+
+_BINARY: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.MatMult: operator.matmul,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: lambda a, b: static_value(a) is static_value(b),
+    ast.IsNot: lambda a, b: static_value(a) is not static_value(b),
+    ast.In: lambda a, b: a in b,
+    ast.NotIn: lambda a, b: a not in b,
+}
+_UNARY: dict[type, Callable[[Any], Any]] = {
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Not: lambda x: operators.unary("not", x) if isinstance(x, tensor) else not x,
+}
+
+
+def evaluate(node: ast.expr, frame: Frame) -> Any:
+    if isinstance(node, ast.Constant):
+        return node.value
+    with frame.at(node):
+        rule = _RULES.get(type(node))
+        if rule is None:
+            raise CompilationError(f"a kernel cannot hold this kind of expression ({type(node).__name__})")
+        return rule(node, frame)
+
+
+def apply_binary(op: ast.AST, left: Any, right: Any) -> Any:
+    if isinstance(op, (ast.Eq, ast.NotEq)) and (left is None or right is None):
+        return (left is right) == isinstance(op, ast.Eq)
+    if isinstance(left, (tuple, str)) or isinstance(right, (tuple, str)):
+        left, right = static_value(left), static_value(right)
+    return at_compile_time(_BINARY[type(op)], left, right)
+
+
+def _connect(word: str, operands: Sequence[Callable[[], Any]]) -> Any:
+    """`and` or `or`: constants short-circuit as in Python, and run-time values combine per element."""
+    combined = value = None
+    for operand in operands:
+        value = operand()
+        if isinstance(static_value(value), tensor):
+            combined = value if combined is None else operators.binary(word, combined, value)
+        elif bool(value) == (word == "or"):
+            return value
+    return value if combined is None else combined
+
+
+def _boolean(node: ast.BoolOp, frame: Frame) -> Any:
+    operands = [lambda value=value: evaluate(value, frame) for value in node.values]
+    return _connect("and" if isinstance(node.op, ast.And) else "or", operands)
+
+
+def _compare(node: ast.Compare, frame: Frame) -> Any:
+    values = [evaluate(node.left, frame)]
+
+    def link(op: ast.cmpop, right: ast.expr) -> Any:
+        values.append(evaluate(right, frame))
+        return apply_binary(op, *values[-2:])
+
+    return _connect(
+        "and", [lambda pair=pair: link(*pair) for pair in zip(node.ops, node.comparators, strict=True)]
+    )
+
+
+def _conditional(node: ast.IfExp, frame: Frame) -> Any:
+    def choose(arm: ast.expr) -> None:
+        value = evaluate(arm, frame)
+        frame.variables["$chosen"] = value
+
+    branch(frame, evaluate(node.test, frame), lambda: choose(node.body), lambda: choose(node.orelse))
+    chosen = frame.variables.pop("$chosen")
+    if isinstance(chosen, Undefined):
+        raise CompilationError(f"the two sides of this expression do not agree: {chosen.reason}")
+    return chosen
+
+
+def _items(nodes: Sequence[ast.expr], frame: Frame) -> tuple[Any, ...]:
+    items: list[Any] = []
+    for node in nodes:
+        if isinstance(node, ast.Starred):
+            items += iterate(evaluate(node.value, frame), frame)
+        else:
+            items.append(evaluate(node, frame))
+    return tuple(items)
+
+
+def iterate(value: Any, frame: Frame) -> Sequence[Any]:
+    """The items of something that is unrolled at compile time."""
+    if isinstance(value, (loops.range, loops.static_range)):
+        value = at_compile_time(range, value.start, value.end, value.step)
+    elif not isinstance(value, tuple):
+        raise CompilationError(f"expected a range or a tuple, but found {describe(value)}")
+    frame.budget.spend(at_compile_time(len, value))
+    return value
+
+
+def _call(node: ast.Call, frame: Frame) -> Any:
+    function, args = evaluate(node.func, frame), _items(node.args, frame)
+    kwargs = {}
+    for keyword in node.keywords:
+        value = evaluate(keyword.value, frame)
+        kwargs.update({keyword.arg: value} if keyword.arg else at_compile_time(dict, value))
+    return tracer().call(function, args, kwargs)
+
+
+def _subscript(node: ast.Subscript, frame: Frame) -> Any:
+    return plain(at_compile_time(operator.getitem, evaluate(node.value, frame), evaluate(node.slice, frame)))
+
+
+def _slice(node: ast.Slice, frame: Frame) -> slice:
+    return slice(*(part and evaluate(part, frame) for part in (node.lower, node.upper, node.step)))
+
+
+def _comprehension(node: ast.ListComp | ast.GeneratorExp, frame: Frame) -> tuple[Any, ...]:
+    outer, results = frame.variables, []
+    frame.variables = dict(outer)
+
+    def run(clauses: list[ast.comprehension]) -> None:
+        if not clauses:
+            results.append(evaluate(node.elt, frame))
+            return
+        for item in iterate(evaluate(clauses[0].iter, frame), frame):
+            assign(clauses[0].target, item, frame)
+            if all(evaluate(test, frame) for test in clauses[0].ifs):
+                run(clauses[1:])
+
+    run(node.generators)
+    frame.variables = outer
+    return tuple(results)
+
+
+def _formatted(node: ast.FormattedValue, frame: Frame) -> str:
+    value = static_value(evaluate(node.value, frame))
+    if node.conversion != -1:
+        value = str(value) if node.conversion == ord("s") else repr(value)
+    return at_compile_time(format, value, evaluate(node.format_spec, frame) if node.format_spec else "")
+
+
+def assign(target: ast.expr, value: Any, frame: Frame) -> None:
+    with frame.at(target):
+        if isinstance(target, ast.Name):
+            frame.variables[target.id] = value
+        elif isinstance(target, (ast.Tuple, ast.List)):
+            if not isinstance(value, tuple) or len(value) != len(target.elts):
+                raise CompilationError(
+                    f"expected {len(target.elts)} values to unpack, but found {describe(value)}"
+                )
+            for part, item in zip(target.elts, value, strict=True):
+                assign(part, item, frame)
+        else:
+            raise CompilationError("a kernel can assign only to names and tuples of names")
+
+
+_RULES: dict[type, Callable[[Any, Frame], Any]] = {
+    ast.Name: lambda node, frame: frame.read(node.id),
+    ast.Attribute: lambda node, frame: attribute(evaluate(node.value, frame), node.attr),
+    ast.BinOp: lambda node, frame: apply_binary(
+        node.op, evaluate(node.left, frame), evaluate(node.right, frame)
+    ),
+    ast.UnaryOp: lambda node, frame: at_compile_time(_UNARY[type(node.op)], evaluate(node.operand, frame)),
+    ast.BoolOp: _boolean,
+    ast.Compare: _compare,
+    ast.IfExp: _conditional,
+    ast.Tuple: lambda node, frame: _items(node.elts, frame),
+    ast.List: lambda node, frame: _items(node.elts, frame),
+    ast.Call: _call,
+    ast.Subscript: _subscript,
+    ast.Slice: _slice,
+    ast.ListComp: _comprehension,
+    ast.GeneratorExp: _comprehension,
+    ast.JoinedStr: lambda node, frame: "".join(evaluate(part, frame) for part in node.values),
+    ast.FormattedValue: _formatted,
+}

@@ -1,0 +1,100 @@
+"""One call of a jit function while it is being compiled."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tegula.errors import CompilationError
+from tegula.frontend.dependencies import is_capturable, local_names
+from tegula.frontend.merging import Undefined
+from tegula.ir import Builder, mlir
+from tegula.language.constants import rebuild_sequence, unwrap
+from tegula.language.source import SourceFunction
+from tegula.language.tiles import describe
+
+MAX_UNROLLED_ITERATIONS = 1 << 14
+
+# `break`, `continue` and `return` become these variables, so the IR holds only structured control flow.
+SKIP = "$skip"  # The rest of this iteration, or of the function, does not run.
+STOP = "$stop"  # The loop runs no further iteration.
+RETURNED = "$returned"
+RESULT = "$result"
+NO_JUMP = {SKIP: False, STOP: False, RETURNED: False}
+
+
+class UnrollingBudget:
+    """Shared by a whole kernel, so that nested loops and recursion cannot multiply past it."""
+
+    def __init__(self) -> None:
+        self._spent = 0
+
+    def spend(self, iterations: int) -> None:
+        self._spent += iterations
+        if self._spent > MAX_UNROLLED_ITERATIONS:
+            raise CompilationError(
+                f"this unrolls to {self._spent} iterations and calls or more, and the limit is "
+                f"{MAX_UNROLLED_ITERATIONS}: use a run-time loop"
+            )
+
+
+def plain(value: Any) -> Any:
+    """A compile-time value as kernels see it: no wrappers, and Python's own numbers."""
+    value = unwrap(value)
+    if isinstance(value, tuple):
+        return rebuild_sequence(value, [plain(item) for item in value])
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def capture(name: str, value: Any) -> Any:
+    if not is_capturable(value):
+        raise CompilationError(
+            f"a kernel cannot read `{name}`, {describe(value)}: globals must be numbers, strings, tuples, "
+            "dtypes or jit functions. Pass it as an argument."
+        )
+    return plain(value)
+
+
+class Frame:
+    def __init__(
+        self, function: SourceFunction, arguments: dict[str, Any], builder: Builder, budget: UnrollingBudget
+    ) -> None:
+        self.function = function
+        self.builder = builder
+        self.budget = budget
+        self.variables: dict[str, Any] = arguments | NO_JUMP
+        self.loop_depth = 0
+        self._own_names = local_names(function)
+        self._call_site = builder.location
+
+    def read(self, name: str) -> Any:
+        if name in self._own_names:
+            value = self.variables.get(name, Undefined("it has not been assigned yet"))
+            if isinstance(value, Undefined):
+                raise CompilationError(f"`{name}` cannot be used here: {value.reason}")
+            return value
+        try:
+            return capture(name, self.function.resolve(name))
+        except KeyError:
+            raise CompilationError(f"`{name}` is not defined") from None
+
+    @contextmanager
+    def at(self, node: ast.expr | ast.stmt) -> Iterator[None]:
+        """Gives new operations the place of `node`, and errors too unless a part of it was to blame."""
+        outer = self.builder.location
+        here = mlir.Location.file(self.function.filename, node.lineno, node.col_offset + 1)
+        called = self._call_site.is_a_file() or self._call_site.is_a_callsite()
+        self.builder.location = mlir.Location.callsite(here, [self._call_site]) if called else here
+        try:
+            yield
+        except CompilationError as error:
+            if error.__dict__.get("_blamed_frame") != id(self):
+                error.__dict__["_blamed_frame"] = id(self)
+                error.spans = (self.function.span(node), *error.spans)
+            raise
+        finally:
+            self.builder.location = outer

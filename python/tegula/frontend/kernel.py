@@ -1,0 +1,111 @@
+"""Builds the module of one kernel, with every jit call inlined."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tegula import ir
+from tegula.errors import CompilationError
+from tegula.frontend.calls import call_python, check_arguments
+from tegula.frontend.control_flow import unless_skipped
+from tegula.frontend.frames import RESULT, Frame, UnrollingBudget, plain
+from tegula.frontend.merging import Undefined
+from tegula.frontend.signature import Argument, Constant, Runtime, Signature, runtime_arguments
+from tegula.frontend.statements import execute, leave_function
+from tegula.language import tracing
+from tegula.language.casts import filled
+from tegula.language.dtypes import parse_type
+from tegula.language.source import SourceFunction, is_constexpr_annotation
+from tegula.language.tiles import ir_type, static_value, tensor
+
+MAX_CALL_DEPTH = 48
+
+
+class KernelTracer:
+    def __init__(self, builder: ir.Builder, target: str, debug: bool) -> None:
+        self.builder = builder
+        self.target = target
+        self.debug = debug
+        self._budget = UnrollingBudget()
+        self._depth = 0
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if not isinstance(function, SourceFunction):
+            return call_python(function, args, kwargs)
+        arguments = {name: plain(value) for name, value in check_arguments(function, args, kwargs).items()}
+        for name, parameter in function.signature.parameters.items():
+            if is_constexpr_annotation(parameter.annotation):
+                arguments[name] = static_value(arguments[name])
+        return self.inline(function, arguments)
+
+    def inline(self, function: SourceFunction, arguments: dict[str, Any]) -> Any:
+        if self._depth >= MAX_CALL_DEPTH:
+            raise CompilationError(f"jit calls nest deeper than the limit of {MAX_CALL_DEPTH}")
+        self._budget.spend(1)
+        self._depth += 1
+        frame = Frame(function, arguments, self.builder, self._budget)
+        execute(function.tree.body, frame)
+        with frame.at(function.tree):
+            unless_skipped(frame, lambda: leave_function(None, frame))
+            result = frame.variables[RESULT]
+            if isinstance(result, Undefined):
+                raise CompilationError(f"the results of {function.__name__} do not agree: {result.reason}")
+        self._depth -= 1
+        return result
+
+
+def symbol_name(name: str) -> str:
+    """A kernel's name as every assembler takes it."""
+    safe = re.sub(r"[^A-Za-z0-9_]", lambda match: f"_u{ord(match[0]):x}", name)
+    return safe if re.match(r"[A-Za-z]|_\w", safe) else f"kernel_{safe}"
+
+
+def build_kernel(function: SourceFunction, signature: Signature, target: str, debug: bool) -> ir.Module:
+    """The kernel in the tile dialect, in the current MLIR context."""
+    module = ir.mlir.Module.create()
+    builder = ir.Builder(module.body, ir.mlir.Location.file(function.filename, function.tree.lineno, 1))
+    passed = list(runtime_arguments(signature))
+    types = [ir_type(parse_type(argument.type)) for _, argument in passed]
+    attributes = {
+        "sym_name": symbol_name(function.__name__),
+        "function_type": ir.mlir.TypeAttr.get(ir.mlir.FunctionType.get(types, [])),
+        "arg_attrs": ir.mlir.ArrayAttr.get([_argument_attributes(*pair) for pair in passed]),
+    }
+    entry = builder.add_block(builder.create("func.func", attributes=attributes, regions=1).regions[0], types)
+
+    tracer = KernelTracer(builder, target, debug)
+    token = tracing.active.set(tracer)
+    try:
+        with builder.at(entry):
+            handles = iter(entry.arguments)
+            arguments = {name: _bind(argument, handles) for name, argument in signature.items()}
+            outermost, builder.location = builder.location, ir.mlir.Location.unknown()
+            tracer.inline(function, arguments)
+            builder.location = outermost
+            builder.create("func.return")
+    except RecursionError:
+        raise CompilationError(f"{function.__name__} nests too deeply for Python's recursion limit") from None
+    finally:
+        tracing.active.reset(token)
+    return module
+
+
+def _argument_attributes(name: str, argument: Runtime) -> Any:
+    facts = {
+        "tile.name": name,
+        "tile.divisibility": argument.divisibility if argument.divisibility > 1 else None,
+        "tile.alias_group": argument.alias_group,
+        "tile.large": argument.is_large or None,
+    }
+    return ir.mlir.DictAttr.get({key: ir.attribute(fact) for key, fact in facts.items() if fact is not None})
+
+
+def _bind(argument: Argument, handles: Iterator[ir.Value]) -> Any:
+    if isinstance(argument, Constant):
+        return plain(argument.value)
+    if isinstance(argument, Runtime):
+        handle, dtype = next(handles), parse_type(argument.type)
+        return filled(1, dtype) if argument.is_one else tensor(handle, dtype)
+    return argument.build([_bind(item, handles) for item in argument.items])

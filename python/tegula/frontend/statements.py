@@ -1,0 +1,139 @@
+"""Executes statements."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tegula.errors import CompilationError
+from tegula.frontend.control_flow import branch, conditional_loop, truth, unless_skipped, unrolled_loop
+from tegula.frontend.dependencies import assigned_names
+from tegula.frontend.expressions import apply_binary, assign, evaluate, iterate
+from tegula.frontend.frames import NO_JUMP, RESULT, SKIP, STOP, Frame
+from tegula.frontend.ranges import range_loop
+from tegula.language import loops
+from tegula.language.casts import to_tensor
+from tegula.language.constants import rebuild_sequence
+from tegula.language.source import is_constexpr_annotation
+from tegula.language.tiles import static_value
+
+
+def execute(statements: Sequence[ast.stmt], frame: Frame) -> None:
+    for position, statement in enumerate(statements):
+        with frame.at(statement):
+            if frame.variables[SKIP] is not False:
+                unless_skipped(frame, lambda rest=statements[position:]: execute(rest, frame))  # type: ignore[misc]
+                return
+            rule = _RULES.get(type(statement))
+            if rule is None:
+                raise CompilationError(
+                    f"a kernel cannot hold this kind of statement ({type(statement).__name__})"
+                )
+            rule(statement, frame)
+
+
+def _run_time(value: Any) -> Any:
+    """A number that is assigned to an unannotated name becomes a run-time scalar."""
+    if isinstance(value, tuple):
+        return rebuild_sequence(value, [_run_time(item) for item in value])
+    return to_tensor(value) if type(value) in (bool, int, float) else value
+
+
+def _compile_time(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return rebuild_sequence(value, [_compile_time(item) for item in value])
+    return static_value(value)
+
+
+def _assign(node: ast.Assign, frame: Frame) -> None:
+    value = _run_time(evaluate(node.value, frame))
+    for target in node.targets:
+        assign(target, value, frame)
+
+
+def _assign_annotated(node: ast.AnnAssign, frame: Frame) -> None:
+    if node.value is not None:
+        keep = _compile_time if is_constexpr_annotation(ast.unparse(node.annotation)) else _run_time
+        assign(node.target, keep(evaluate(node.value, frame)), frame)
+
+
+def _assign_augmented(node: ast.AugAssign, frame: Frame) -> None:
+    value = apply_binary(node.op, evaluate(node.target, frame), evaluate(node.value, frame))
+    assign(node.target, _run_time(value), frame)
+
+
+def _condition(node: ast.expr, frame: Frame) -> Any:
+    value = evaluate(node, frame)
+    with frame.at(node):
+        return truth(value)
+
+
+def _if(node: ast.If, frame: Frame) -> None:
+    condition = _condition(node.test, frame)
+    branch(frame, condition, lambda: execute(node.body, frame), lambda: execute(node.orelse, frame))
+
+
+def _holds(statements: Sequence[ast.AST], jump: type) -> bool:
+    """Whether a `break` or `return` in these statements can end the loop whose body they are."""
+    return any(
+        isinstance(node, jump)
+        or (
+            not (jump is ast.Break and isinstance(node, (ast.For, ast.While)))
+            and _holds(list(ast.iter_child_nodes(node)), jump)
+        )
+        for node in statements
+    )
+
+
+def _refuse_else(node: ast.For | ast.While) -> None:
+    if node.orelse:
+        raise CompilationError("a loop in a kernel cannot have an `else`")
+
+
+def _for(node: ast.For, frame: Frame) -> None:
+    _refuse_else(node)
+    source = evaluate(node.iter, frame)
+    if isinstance(source, loops.range):
+        if not isinstance(node.target, ast.Name):
+            raise CompilationError("the variable of a loop over a range must be one name")
+        ends_early = _holds(node.body, ast.Break) or _holds(node.body, ast.Return)
+        assigned = assigned_names(node.body)
+        range_loop(frame, node.target.id, source, assigned, ends_early, lambda: execute(node.body, frame))
+        return
+
+    def body(item: Any) -> None:
+        assign(node.target, item, frame)
+        execute(node.body, frame)
+
+    with frame.at(node.iter):
+        items = iterate(source, frame)
+    unrolled_loop(frame, items, body)
+
+
+def _while(node: ast.While, frame: Frame) -> None:
+    _refuse_else(node)
+    assigned = assigned_names(node.body)
+    conditional_loop(frame, assigned, lambda: _condition(node.test, frame), lambda: execute(node.body, frame))
+    endless = isinstance(node.test, ast.Constant) and node.test.value and not _holds(node.body, ast.Break)
+    if endless and RESULT in frame.variables:
+        frame.variables |= dict.fromkeys(NO_JUMP, True)
+
+
+def leave_function(result: Any, frame: Frame) -> None:
+    frame.variables |= {RESULT: result, **dict.fromkeys(NO_JUMP, True)}
+
+
+_RULES: dict[type, Callable[[Any, Frame], object]] = {
+    ast.Assign: _assign,
+    ast.AnnAssign: _assign_annotated,
+    ast.AugAssign: _assign_augmented,
+    ast.Expr: lambda node, frame: evaluate(node.value, frame),
+    ast.Pass: lambda node, frame: None,
+    ast.If: _if,
+    ast.For: _for,
+    ast.While: _while,
+    ast.Break: lambda node, frame: frame.variables.update({SKIP: True, STOP: True}),
+    ast.Continue: lambda node, frame: frame.variables.update({SKIP: True}),
+    ast.Return: lambda node, frame: leave_function(node.value and evaluate(node.value, frame), frame),
+}

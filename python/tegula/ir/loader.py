@@ -1,0 +1,45 @@
+"""Loads MLIR's bindings, then our dialects, which link against them."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from tegula.errors import ToolchainError
+
+try:
+    mlir: Any = importlib.import_module("mlir.ir")
+    passmanager: Any = importlib.import_module("mlir.passmanager")
+    dialects: Any = importlib.import_module("tegula._native._dialects")
+except ImportError as error:
+    raise ToolchainError(
+        f"compiling needs MLIR's bindings and Tegula's native modules, which did not load: {error}. "
+        "Reinstall Tegula, or run `make build` in a checkout."
+    ) from error
+
+Block: TypeAlias = Any
+Module: TypeAlias = Any
+Operation: TypeAlias = Any
+Type: TypeAlias = Any
+Value: TypeAlias = Any
+
+
+@contextmanager
+def context() -> Iterator[Any]:
+    """Makes a fresh MLIR context current in this thread. Each compile has its own, and frees it."""
+    fresh = mlir.Context(load_on_create_dialects=[])
+    # A thread pool would not survive fork, and kernels are too small to gain from one.
+    fresh.enable_multithreading(False)
+    dialects.register_dialects(fresh)
+    fresh.loaded_dialects = {"builtin", "tile"}
+    fresh.parsed_types = {}
+    fresh.described_types = {}
+    try:
+        with fresh, mlir.Location.unknown():
+            yield fresh
+    finally:
+        # The caches refer back to the context, in a cycle that the collector cannot see.
+        fresh.parsed_types.clear()
+        fresh.described_types.clear()

@@ -1,0 +1,65 @@
+"""Atomic operations. Each gives the value that the cell held before."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+from tegula.errors import CompilationError
+from tegula.language.casts import cast
+from tegula.language.dtypes import storage_type
+from tegula.language.memory import as_mask, as_stored, pointee
+from tegula.language.shapes import broadcast_all
+from tegula.language.tiles import constant_choice, emit, method, tensor
+
+
+class AtomicUpdate(Protocol):
+    def __call__(
+        self, pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
+    ) -> tensor: ...
+
+
+def _ordering(sem: Any, scope: Any) -> dict[str, str]:
+    return {
+        "ordering": constant_choice(sem, "sem", (None, "acq_rel", "acquire", "release", "relaxed"))
+        or "acq_rel",
+        "scope": constant_choice(scope, "scope", (None, "gpu", "cta", "sys")) or "gpu",
+    }
+
+
+def _update(name: str, on_signed: str, on_unsigned: str, on_floats: str | None, meaning: str) -> AtomicUpdate:
+    def update(
+        pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
+    ) -> tensor:
+        element = pointee(pointer, name, writes=True)
+        kind = on_floats if element.is_floating() else on_signed if element.is_int_signed() else on_unsigned
+        if kind is None or (element.is_fp8() and kind != "xchg"):
+            raise CompilationError(f"{name} does not apply to {element}")
+        if element.is_bool() and kind == "add":
+            kind = "or"
+        operands = broadcast_all(pointer, as_stored(val, element), *as_mask(mask))
+        stored, shape = storage_type(element), operands[0].shape
+        return cast(
+            emit("tile.atomic_rmw", operands, stored, shape, kind=kind, **_ordering(sem, scope)), element
+        )
+
+    update.__name__ = update.__qualname__ = name
+    update.__doc__ = f"Atomically {meaning} where `mask` is true, and returns the old values."
+    return method(update)
+
+
+atomic_add = _update("atomic_add", "add", "add", "fadd", "adds `val` to each cell")
+atomic_max = _update("atomic_max", "max", "umax", "fmax", "raises each cell to at least `val`")
+atomic_min = _update("atomic_min", "min", "umin", "fmin", "lowers each cell to at most `val`")
+atomic_and = _update("atomic_and", "and", "and", None, "ands `val` into each cell")
+atomic_or = _update("atomic_or", "or", "or", None, "ors `val` into each cell")
+atomic_xor = _update("atomic_xor", "xor", "xor", None, "xors `val` into each cell")
+atomic_xchg = _update("atomic_xchg", "xchg", "xchg", "xchg", "writes `val` to each cell")
+
+
+@method
+def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None) -> tensor:
+    """Atomically writes `val` to each cell that has the bits of `cmp`, and returns the old values."""
+    element = pointee(pointer, "atomic_cas", writes=True)
+    operands = broadcast_all(pointer, as_stored(cmp, element), as_stored(val, element))
+    old = emit("tile.atomic_cas", operands, storage_type(element), operands[0].shape, **_ordering(sem, scope))
+    return cast(old, element)

@@ -1,0 +1,80 @@
+"""Values that are known at compile time.
+
+Inside a kernel they are plain Python values; `constexpr` is an annotation and a wrapper for globals.
+"""
+
+from __future__ import annotations
+
+import enum
+import operator
+from collections.abc import Callable
+from typing import Any
+
+
+class constexpr:
+    """Marks a parameter or a value as known at compile time."""
+
+    def __init__(self, value: Any) -> None:
+        self.value: Any = unwrap(value)
+
+    def __repr__(self) -> str:
+        return f"constexpr[{self.value}]"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.value(*args, **kwargs)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.value[unwrap(index)]
+
+
+class const:
+    """Annotates a pointer parameter that the kernel may not write through."""
+
+
+class PropagateNan(enum.Enum):
+    NONE = 0
+    ALL = 0xFFFF
+
+
+def unwrap(value: Any) -> Any:
+    """`value` with no `constexpr` wrapper, at any depth."""
+    if isinstance(value, constexpr):
+        return value.value
+    if isinstance(value, (tuple, list)):
+        return rebuild_sequence(value, [unwrap(item) for item in value])
+    return value
+
+
+def rebuild_sequence(like: Any, items: Any) -> tuple[Any, ...]:
+    """A tuple of `items`, which is a named tuple if `like` is one."""
+    return like._make(items) if hasattr(like, "_fields") else tuple(items)
+
+
+def _forward(name: str, function: Callable[..., Any], wrap: Callable[[Any], Any] = constexpr) -> None:
+    setattr(constexpr, f"__{name}__", lambda *operands: wrap(function(*map(unwrap, operands))))
+
+
+def _reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda right, left: function(left, right)
+
+
+for _name in (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "lshift",
+    "rshift",
+    "and",
+    "or",
+    "xor",
+):
+    _forward(_name, getattr(operator, f"__{_name}__"))
+    _forward(f"r{_name}", _reflected(getattr(operator, f"__{_name}__")))
+for _name in ("neg", "pos", "invert", "eq", "ne", "lt", "le", "gt", "ge"):
+    _forward(_name, getattr(operator, _name))
+for _conversion in (bool, int, float, hash, iter, operator.index):
+    _forward(_conversion.__name__, _conversion, wrap=unwrap)

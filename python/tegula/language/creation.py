@@ -1,0 +1,63 @@
+"""Values made from nothing: the program's position, ranges and filled tiles."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tegula.errors import CompilationError
+from tegula.language.casts import convert, fits, to_tensor
+from tegula.language.dtypes import dtype as DType
+from tegula.language.dtypes import int32
+from tegula.language.shapes import broadcast_to, reshape
+from tegula.language.tiles import constant_choice, constant_dtype, constant_int, constant_shape, emit, tensor
+from tegula.language.tracing import builtin
+
+
+def _query_grid(name: str, axis: Any) -> tensor:
+    axis = constant_choice(constant_int(axis, "the grid axis"), "the grid axis", (0, 1, 2))
+    return emit(name, [], int32, (), axis=axis)
+
+
+@builtin
+def program_id(axis: int) -> tensor:
+    """This program's position along `axis` of the grid."""
+    return _query_grid("tile.program_id", axis)
+
+
+@builtin
+def num_programs(axis: int) -> tensor:
+    """The size of the grid along `axis`."""
+    return _query_grid("tile.num_programs", axis)
+
+
+@builtin
+def arange(start: int, end: int) -> tensor:
+    """The int32 values from `start` up to, but without, `end`. Any positive length will do."""
+    start, end = constant_int(start, "the start of arange"), constant_int(end, "the end of arange")
+    if end <= start:
+        raise CompilationError(f"arange needs start < end, but got {start} and {end}")
+    if not fits(start, int32) or not fits(end - 1, int32):
+        raise CompilationError(f"arange({start}, {end}) does not fit in int32")
+    return emit("tile.arange", [], int32, (end - start,), start=start)
+
+
+@builtin
+def full(shape: Any, value: Any, dtype: DType) -> tensor:
+    """A tile with the scalar `value` in every element."""
+    scalar = convert(value, constant_dtype(dtype))
+    if scalar.numel != 1:
+        raise CompilationError(f"full needs a scalar value, but found {scalar}")
+    return broadcast_to(reshape(scalar, ()), constant_shape(shape))
+
+
+@builtin
+def zeros(shape: Any, dtype: DType) -> tensor:
+    """A tile of zeros."""
+    return full(shape, 0, dtype)
+
+
+@builtin
+def zeros_like(input: Any) -> tensor:
+    """Zeros of the shape and type of `input`."""
+    x = to_tensor(input)
+    return zeros(x.shape, x.dtype)

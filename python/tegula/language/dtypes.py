@@ -1,0 +1,192 @@
+"""The types of values in a kernel."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import Any, ClassVar
+
+from tegula.errors import CompilationError
+
+# name: (spelling in the IR, name in `tl`, bits, mantissa bits, exponent bias)
+_FLOATS = {
+    "fp8e4nv": ("f8E4M3FN", "float8e4nv", 8, 3, 7),
+    "fp8e5": ("f8E5M2", "float8e5", 8, 2, 15),
+    "fp16": ("f16", "float16", 16, 10, 15),
+    "bf16": ("bf16", "bfloat16", 16, 7, 127),
+    "fp32": ("f32", "float32", 32, 23, 127),
+    "fp64": ("f64", "float64", 64, 52, 1023),
+}
+
+
+class dtype:
+    """The type of a number. Pointer and tile types derive from it."""
+
+    SINT_TYPES: ClassVar = ["int8", "int16", "int32", "int64"]
+    UINT_TYPES: ClassVar = ["int1", "uint8", "uint16", "uint32", "uint64"]
+    FP_TYPES: ClassVar = list(_FLOATS)
+    STANDARD_FP_TYPES: ClassVar = ["fp16", "bf16", "fp32", "fp64"]
+    OTHER_TYPES: ClassVar = ["void"]
+
+    class SIGNEDNESS(enum.Enum):
+        SIGNED = 0
+        UNSIGNED = 1
+
+    class KIND(enum.Enum):
+        BOOLEAN = 0
+        INTEGRAL = 1
+        FLOATING = 2
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        if name in _FLOATS:
+            self._ir, self._public, bits, self.fp_mantissa_width, self.exponent_bias = _FLOATS[name]
+        elif self.is_int():
+            bits = self.int_bitwidth = int(name.rpartition("int")[2])
+            self.int_signedness = dtype.SIGNEDNESS(int(self.is_int_unsigned()))
+            self._ir, self._public = f"i{bits}", name
+        elif name == "void":
+            self._ir, self._public, bits = "none", name, 0
+        else:
+            raise CompilationError(f"there is no dtype named {name!r}")
+        self.primitive_bitwidth = bits
+        self.itemsize = bits // 8
+
+    def __eq__(self, other: object) -> bool:
+        other = getattr(other, "value", other)
+        return isinstance(other, dtype) and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"tegula.language.{self._public}"
+
+    @property
+    def scalar(self) -> dtype:
+        return self
+
+    def kind(self) -> dtype.KIND:
+        if self.is_floating():
+            return dtype.KIND.FLOATING
+        return dtype.KIND.BOOLEAN if self.is_bool() else dtype.KIND.INTEGRAL
+
+    def is_floating(self) -> bool:
+        return self.name in _FLOATS
+
+    def is_standard_floating(self) -> bool:
+        return self.name in dtype.STANDARD_FP_TYPES
+
+    def is_fp8(self) -> bool:
+        return self.name.startswith("fp8")
+
+    def is_int_signed(self) -> bool:
+        return self.name in dtype.SINT_TYPES
+
+    def is_int_unsigned(self) -> bool:
+        return self.name in dtype.UINT_TYPES
+
+    def is_int(self) -> bool:
+        return self.is_int_signed() or self.is_int_unsigned()
+
+    def is_bool(self) -> bool:
+        return self.name == "int1"
+
+    def is_ptr(self) -> bool:
+        return isinstance(self, pointer_type)
+
+    def is_block(self) -> bool:
+        return isinstance(self, block_type)
+
+    def is_const(self) -> bool:
+        return isinstance(self, pointer_type) and self.const
+
+    def get_int_max_value(self) -> int:
+        return (1 << (self.int_bitwidth - self.is_int_signed())) - 1
+
+    def get_int_min_value(self) -> int:
+        return -(1 << (self.int_bitwidth - 1)) if self.is_int_signed() else 0
+
+
+def _add_name_test(name: str) -> None:
+    def test(self: dtype) -> bool:
+        return self.name == name
+
+    setattr(dtype, f"is_{name}", test)
+
+
+for _name in dtype.SINT_TYPES + dtype.UINT_TYPES + dtype.FP_TYPES + dtype.OTHER_TYPES:
+    _add_name_test(_name)
+
+
+class pointer_type(dtype):
+    def __init__(self, element_ty: dtype, address_space: Any = "global", const: bool = False) -> None:
+        if not isinstance(element_ty, dtype) or element_ty.is_block():
+            raise CompilationError(f"a pointer must point to a dtype, not to {element_ty!r}")
+        self.element_ty = element_ty
+        self.address_space = address_space
+        self.const = const
+        self.name = f"{'const_' if const else ''}pointer<{element_ty}>"
+        self.primitive_bitwidth, self.itemsize = 64, 8
+        self._ir = f"!tile.ptr<{storage_type(element_ty)._ir}>"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class block_type(dtype):
+    def __init__(self, element_ty: dtype, shape: Any) -> None:
+        self.element_ty = element_ty
+        self.shape = tuple(int(size) for size in shape)
+        self.numel = math.prod(self.shape)
+        self.name = f"<{list(self.shape)}, {element_ty}>"
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def scalar(self) -> dtype:
+        return self.element_ty
+
+
+void = dtype("void")
+int1, int8, int16, int32, int64 = (dtype(f"int{bits}") for bits in (1, 8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+float8e4nv, float8e5, float16, bfloat16, float32, float64 = (dtype(name) for name in _FLOATS)
+
+
+def storage_type(element: dtype) -> dtype:
+    """How memory holds an element: a bool as a byte, and a pointer as its address."""
+    return int8 if element.is_bool() else int64 if element.is_ptr() else element
+
+
+def ir_name(element: dtype) -> str:
+    return element._ir
+
+
+def integer_type(bits: int, signed: bool) -> dtype:
+    return dtype(f"{'' if signed else 'u'}int{bits}")
+
+
+def parse_type(text: str) -> dtype:
+    """A type as a signature spells it: "i32", "u8", "fp16", "*bf16", or "*kfp32" for read-only."""
+    if text.startswith("*"):
+        const = text.startswith("*k")
+        return pointer_type(parse_type(text[1 + const :]), const=const)
+    if text in ("i1", "u1"):
+        return int1
+    if text[:1] in ("i", "u") and text[1:].isdigit():
+        return integer_type(int(text[1:]), text[0] == "i")
+    return dtype(text)
+
+
+def spell_type(element: dtype) -> str:
+    """The inverse of `parse_type`."""
+    if isinstance(element, pointer_type):
+        return f"*{'k' * element.const}{spell_type(element.element_ty)}"
+    if element.is_int():
+        return f"{'i' if element.is_int_signed() else 'u'}{element.int_bitwidth}"
+    return element.name

@@ -1,0 +1,40 @@
+"""What a `for` statement can run over."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tegula.language.tracing import builtin
+
+
+class _Bounds:
+    def __init__(self, arg1: Any, arg2: Any = None, step: Any = None) -> None:
+        self.start, self.end = (0, arg1) if arg2 is None else (arg1, arg2)
+        self.step = 1 if step is None else step
+
+
+@builtin
+class static_range(_Bounds):
+    """Like `range` with compile-time bounds. The loop is unrolled, and its variable is a constant."""
+
+
+@builtin
+class range(_Bounds):
+    """Like Python's `range`, with hints that never change results. `num_stages` sets the pipeline's depth."""
+
+    def __init__(
+        self,
+        arg1: Any,
+        arg2: Any = None,
+        step: Any = None,
+        num_stages: int | None = None,
+        loop_unroll_factor: int | None = None,
+        disallow_acc_multi_buffer: bool = False,
+        flatten: bool = False,
+        warp_specialize: bool = False,
+        disable_licm: bool = False,
+    ) -> None:
+        super().__init__(arg1, arg2, step)
+        self.num_stages = num_stages
+        self.loop_unroll_factor = loop_unroll_factor
+        self.flatten = flatten

@@ -1,0 +1,135 @@
+"""Python's operators on run-time values."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from tegula.errors import CompilationError
+from tegula.language import dtypes
+from tegula.language.casts import cast, filled, to_tensor, type_of
+from tegula.language.dtypes import dtype as DType
+from tegula.language.dtypes import float16, float32, int1, int32, int64, uint64
+from tegula.language.promotion import common_type, meet, operation_type
+from tegula.language.shapes import broadcast_all
+from tegula.language.tiles import emit, tensor, value_type
+from tegula.language.tracing import builtin, tracer
+
+
+def _quotient(a: int, b: int) -> int:
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+# symbol: (op on signed integers, on unsigned ones, on floats, the same on known integers)
+_ARITHMETIC: dict[str, tuple[str, str, str | None, Callable[[int, int], int]]] = {
+    "+": ("addi", "addi", "addf", operator.add),
+    "-": ("subi", "subi", "subf", operator.sub),
+    "*": ("muli", "muli", "mulf", operator.mul),
+    "/": ("", "", "divf", _quotient),
+    "//": ("divsi", "divui", None, _quotient),
+    "%": ("remsi", "remui", "remf", lambda a, b: a - b * _quotient(a, b)),
+    "&": ("andi", "andi", None, operator.and_),
+    "|": ("ori", "ori", None, operator.or_),
+    "^": ("xori", "xori", None, operator.xor),
+    "<<": ("shli", "shli", None, operator.lshift),
+    ">>": ("shrsi", "shrui", None, operator.rshift),
+}
+_COMPARISONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+_ON_BOOLS = {"+": "|", "*": "&", "-": "^"}
+
+
+def binary(symbol: str, left: Any, right: Any) -> tensor:
+    if symbol in _COMPARISONS:
+        return _compare(symbol, to_tensor(left), to_tensor(right))
+    if symbol in ("and", "or"):
+        return binary("&" if symbol == "and" else "|", cast(left, int1), cast(right, int1))
+    if type_of(left).is_ptr() or type_of(right).is_ptr():
+        return _move_pointer(symbol, to_tensor(left), to_tensor(right))
+
+    dtype = _arithmetic_type(symbol, left, right)
+    if dtype.is_fp8():
+        return cast(binary(symbol, *meet(float16, *meet(dtype, left, right))), dtype)
+    if dtype.is_bool():
+        symbol = _ON_BOOLS.get(symbol, symbol)
+    on_signed, on_unsigned, on_floats, fold = _ARITHMETIC[symbol]
+    a, b = meet(dtype, left, right)
+    if dtype.is_floating():
+        if on_floats is None:
+            raise CompilationError(
+                f"`{symbol}` needs integers, but found {type_of(left)} and {type_of(right)}"
+            )
+        return emit(f"arith.{on_floats}", [a, b], dtype, a.shape)
+
+    # A shift is arithmetic if what is shifted is signed, whatever the amount's type.
+    signed = (left.dtype if symbol == ">>" and isinstance(left, tensor) else dtype).is_int_signed()
+    if a.known is not None and b.known is not None and signed == dtype.is_int_signed():
+        bad_shift = symbol in ("<<", ">>") and not 0 <= b.known < dtype.int_bitwidth
+        if not bad_shift and not (symbol in ("//", "%") and b.known == 0):
+            return filled(fold(a.known, b.known), dtype)
+    return emit(f"arith.{on_signed if signed else on_unsigned}", [a, b], dtype, a.shape)
+
+
+def _arithmetic_type(symbol: str, left: Any, right: Any) -> DType:
+    dtype = operation_type(left, right)
+    if symbol not in ("/", "//", "%"):
+        return dtype
+    if dtype.is_int() and symbol != "/":
+        if isinstance(left, tensor) and isinstance(right, tensor):
+            if left.dtype.int_signedness != right.dtype.int_signedness:
+                raise CompilationError(
+                    f"`{symbol}` cannot mix signed and unsigned integers ({left.dtype} and {right.dtype}): "
+                    "cast one of them"
+                )
+        return dtype
+    return dtype if dtype == dtypes.float64 else float32
+
+
+def _compare(symbol: str, left: tensor, right: tensor) -> tensor:
+    if left.dtype.is_ptr() or right.dtype.is_ptr():
+        left, right = cast(left, uint64), cast(right, uint64)
+    dtype = common_type(left.dtype, right.dtype)
+    a, b = meet(float16 if dtype.is_fp8() else dtype, left, right)
+    predicate = _COMPARISONS[symbol]
+    if dtype.is_floating():
+        predicate = "une" if predicate == "ne" else f"o{predicate}"
+    elif a.known is not None and b.known is not None:
+        return filled(getattr(operator, predicate)(a.known, b.known), int1)
+    elif predicate not in ("eq", "ne"):
+        predicate = ("s" if dtype.is_int_signed() else "u") + predicate
+    return tensor(tracer().builder.compare(predicate, a.handle, b.handle), value_type(int1, a.shape))
+
+
+def _move_pointer(symbol: str, left: tensor, right: tensor) -> tensor:
+    pointer, offset = (right, left) if symbol == "+" and right.dtype.is_ptr() else (left, right)
+    if symbol not in ("+", "-") or not offset.dtype.is_int():
+        raise CompilationError(
+            f"a pointer moves only by adding or subtracting integers, but found {left.dtype} {symbol} {right.dtype}"
+        )
+    narrow = offset.dtype.int_bitwidth < 32 or offset.dtype == int32
+    offset = cast(offset, int32 if narrow else int64)
+    pointer, offset = broadcast_all(pointer, -offset if symbol == "-" else offset)
+    return emit("tile.addptr", [pointer, offset], pointer.dtype, pointer.shape)
+
+
+def unary(symbol: str, x: tensor) -> tensor:
+    if symbol == "not":
+        return ~cast(x, int1)
+    if x.dtype.is_ptr() or (symbol == "~" and x.dtype.is_floating()):
+        raise CompilationError(f"unary `{symbol}` does not apply to {x.dtype}")
+    if symbol == "+":
+        return x
+    if symbol == "~":
+        return x ^ filled(-1, x.dtype)
+    if x.dtype.is_fp8():
+        return cast(-cast(x, float16), x.dtype)
+    if x.dtype.is_floating():
+        return emit("arith.negf", [x], x.dtype, x.shape)
+    return filled(0, x.dtype) - x
+
+
+@builtin
+def where(condition: Any, x: Any, y: Any) -> tensor:
+    """`x` where `condition` is true, else `y`. Both are always evaluated."""
+    chosen, a, b = broadcast_all(cast(condition, int1), *meet(operation_type(x, y), x, y))
+    return emit("arith.select", [chosen, a, b], a.dtype, a.shape)

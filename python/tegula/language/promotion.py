@@ -1,0 +1,46 @@
+"""The type in which two operands meet."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tegula.errors import CompilationError
+from tegula.language.casts import convert, fits, type_of
+from tegula.language.dtypes import bfloat16, dtype, float16, float32, float64
+from tegula.language.shapes import broadcast_all
+from tegula.language.tiles import tensor
+
+
+def common_type(a: dtype, b: dtype) -> dtype:
+    """bool < int < float, then width. bf16 with anything but itself or a wider float gives fp32."""
+    if a == b:
+        return a
+    if a.is_ptr() or b.is_ptr():
+        raise CompilationError(f"{a} and {b} have no common type")
+    for wide in (float64, float32, float16):
+        if wide in (a, b):
+            return wide
+    if bfloat16 in (a, b):
+        return float32
+    if a.is_fp8() and b.is_fp8():
+        return float16
+    if a.is_fp8() or b.is_fp8():
+        raise CompilationError(f"{a} and {b} have no common type: cast one of them")
+    return max(a, b, key=lambda integer: (integer.int_bitwidth, integer.is_int_unsigned()))
+
+
+def operation_type(left: Any, right: Any) -> dtype:
+    """Like `common_type`, but a Python number never widens a value of its own or a higher kind."""
+    for value, number in ((left, right), (right, left)):
+        if not isinstance(value, tensor) or isinstance(number, tensor) or value.dtype.is_ptr():
+            continue
+        if type_of(number).kind().value <= value.dtype.kind().value:
+            if value.dtype.is_int() and not fits(number, value.dtype):
+                raise CompilationError(f"{number} is outside the range of {value.dtype}: cast one operand")
+            return value.dtype
+    return common_type(type_of(left), type_of(right))
+
+
+def meet(dtype: dtype, *operands: Any) -> list[tensor]:
+    """The operands in one type and one shape."""
+    return broadcast_all(*(convert(operand, dtype) for operand in operands))

@@ -1,0 +1,198 @@
+"""Run-time values, and the checks that every builtin makes of its arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tegula.errors import CompilationError
+from tegula.language import dtypes
+from tegula.language.dtypes import dtype as DType
+from tegula.language.tracing import builtin, tracer
+
+MAX_TILE_ELEMENTS = 1 << 20
+
+Shape = tuple[int, ...]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _operator(symbol: str, reflected: bool = False) -> Callable[[tensor, Any], tensor]:
+    def apply(self: tensor, other: Any) -> tensor:
+        from tegula.language.operators import binary
+
+        return binary(symbol, other, self) if reflected else binary(symbol, self, other)
+
+    return builtin(apply)
+
+
+def _unary_operator(symbol: str) -> Callable[[tensor], tensor]:
+    def apply(self: tensor) -> tensor:
+        from tegula.language.operators import unary
+
+        return unary(symbol, self)
+
+    return builtin(apply)
+
+
+class tensor:
+    """A scalar or a tile that exists at run time.
+
+    `known` is a scalar's value where the compiler knows it, as after `n = 4`. Such a scalar has
+    run-time types and arithmetic, yet serves wherever a constant is required.
+    """
+
+    def __init__(self, handle: Any, type: DType, known: Any = None) -> None:
+        self.handle = handle
+        self.type = type
+        self.dtype = type.scalar
+        self.shape: Shape = getattr(type, "shape", ())
+        self.numel = math.prod(self.shape)
+        self.known = known
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape) if self.shape else ''}"
+
+    __repr__ = __str__
+
+    def __bool__(self) -> bool:
+        if self.known is None:
+            raise CompilationError(f"expected a compile-time condition, but found a run-time {self}")
+        return bool(self.known)
+
+    def __index__(self) -> int:
+        return constant_int(self, "this value")
+
+    def __getitem__(self, index: Any) -> tensor:
+        from tegula.language.indexing import subscript
+
+        return subscript(self, index)
+
+    @property
+    def T(self) -> tensor:
+        return self.trans()
+
+    __iter__ = None
+    __hash__ = object.__hash__
+    __array_ufunc__ = None
+    __add__, __radd__ = _operator("+"), _operator("+", True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", True)
+    __and__, __rand__ = _operator("&"), _operator("&", True)
+    __or__, __ror__ = _operator("|"), _operator("|", True)
+    __xor__, __rxor__ = _operator("^"), _operator("^", True)
+    __lshift__, __rlshift__ = _operator("<<"), _operator("<<", True)
+    __rshift__, __rrshift__ = _operator(">>"), _operator(">>", True)
+    __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
+    __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
+    __neg__, __pos__, __invert__ = _unary_operator("-"), _unary_operator("+"), _unary_operator("~")
+    logical_and, logical_or = _operator("and"), _operator("or")
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Callable[..., Any]:
+            """The functions marked `@method`."""
+
+
+class Composite:
+    """A value with parts, such as a block pointer. Loops and branches carry it part by part."""
+
+    def parts(self) -> tuple[Any, ...]:
+        raise TypeError(f"{type(self).__name__} must define parts")
+
+    def with_parts(self, parts: Sequence[Any]) -> Composite:
+        raise TypeError(f"{type(self).__name__} must define with_parts")
+
+
+def method(function: _Function) -> _Function:
+    """A builtin that is also a method of tensors."""
+    setattr(tensor, function.__name__, builtin(function))
+    return function
+
+
+def value_type(dtype: DType, shape: Sequence[int]) -> DType:
+    return dtypes.block_type(dtype, shape) if shape else dtype
+
+
+def ir_type(dtype: DType, shape: Sequence[int] = ()) -> Any:
+    from tegula.ir import make_type
+
+    if math.prod(shape) > MAX_TILE_ELEMENTS:
+        raise CompilationError(
+            f"a tile of shape {list(shape)} has {math.prod(shape)} elements, "
+            f"and the limit is {MAX_TILE_ELEMENTS}"
+        )
+    return make_type(dtypes.ir_name(dtype), shape)
+
+
+def emit(
+    name: str, operands: Sequence[tensor], dtype: DType, shape: Sequence[int], /, **attrs: Any
+) -> tensor:
+    """Adds an operation with one result to the kernel."""
+    handles = [operand.handle for operand in operands]
+    handle = tracer().builder.op(name, *handles, type=ir_type(dtype, shape), **attrs)
+    return tensor(handle, value_type(dtype, shape))
+
+
+def emit_effect(name: str, operands: Sequence[tensor], /, **attrs: Any) -> None:
+    """Adds an operation with no result to the kernel."""
+    tracer().builder.create(name, [operand.handle for operand in operands], (), attrs)
+
+
+def describe(value: Any) -> str:
+    """What was found, for an error message."""
+    if isinstance(value, tensor):
+        return f"a run-time {value}"
+    return "None" if value is None else f"the {type(value).__name__} {value!r}"[:200]
+
+
+def static_value(value: Any) -> Any:
+    """`value`, or the number in it if it is a scalar that the compiler knows."""
+    return value.known if isinstance(value, tensor) and value.known is not None else value
+
+
+def constant_int(value: Any, role: str) -> int:
+    if not isinstance(number := static_value(value), int):
+        hint = " (annotate the parameter with tl.constexpr)" * isinstance(number, tensor)
+        raise CompilationError(f"{role} must be a compile-time integer{hint}, but is {describe(value)}")
+    return int(number)
+
+
+def constant_ints(values: Any, role: str) -> tuple[int, ...]:
+    """Integers given as `f(2, 3)`, `f((2, 3))` or `f(2)`."""
+    if not isinstance(values, (tuple, list)):
+        values = (values,)
+    elif len(values) == 1 and isinstance(values[0], (tuple, list)):
+        values = values[0]
+    return tuple(constant_int(value, role) for value in values)
+
+
+def constant_shape(sizes: Any) -> Shape:
+    shape = constant_ints(sizes, "each size of a shape")
+    if any(size < 1 for size in shape):
+        raise CompilationError(f"the sizes of a tile must be positive, but are {list(shape)}")
+    return shape
+
+
+def constant_axis(axis: Any, rank: int) -> int:
+    number = constant_int(axis, "an axis")
+    if not -rank <= number < rank:
+        raise CompilationError(f"axis {number} does not exist in a value with {rank} axes")
+    return number % rank
+
+
+def constant_choice(value: Any, role: str, choices: Sequence[Any]) -> Any:
+    if isinstance(value := static_value(value), tensor) or value not in choices:
+        raise CompilationError(
+            f"{role} must be one of {', '.join(map(repr, choices))}, but is {describe(value)}"
+        )
+    return value
+
+
+def constant_dtype(value: Any, role: str = "dtype") -> DType:
+    if not isinstance(value, DType) or value == dtypes.void:
+        raise CompilationError(f"{role} must be a type such as tl.float32, but is {describe(value)}")
+    return value.scalar

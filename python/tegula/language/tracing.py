@@ -1,0 +1,44 @@
+"""How builtins reach the kernel that is being compiled, without importing the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from tegula.errors import CompilationError
+
+if TYPE_CHECKING:
+    from tegula.ir import Builder
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Tracer(Protocol):
+    builder: Builder
+    target: str
+    """Such as "cpu", "interpret" or "cuda:sm_90"."""
+    debug: bool
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Inlines a jit function, or calls a builtin."""
+
+
+active: ContextVar[Tracer] = ContextVar("tracer")
+
+
+def tracer() -> Tracer:
+    try:
+        return active.get()
+    except LookupError:
+        raise CompilationError("this function works only inside a @tegula.jit kernel") from None
+
+
+def builtin(function: _Function) -> _Function:
+    """Lets kernels call a Python function. It runs at compile time, and emits what it stands for."""
+    function.__tegula_builtin__ = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_builtin(function: Any) -> bool:
+    return getattr(function, "__tegula_builtin__", False) is True

@@ -1,0 +1,25 @@
+"""Rewrites of tile IR that serve every target. A pass is a function that changes a module in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tegula import ir
+from tegula.passes.flatten_combiners import flatten_combiners
+from tegula.passes.fuse_accumulators import fuse_accumulators
+from tegula.passes.simplify import hoist_invariants, simplify
+
+PASSES: dict[str, Callable[[ir.Module], None]] = {
+    "flatten-combiners": flatten_combiners,
+    "fuse-accumulators": fuse_accumulators,
+    "hoist-invariants": hoist_invariants,
+    "simplify": simplify,
+}
+
+
+def prepare(module: ir.Module) -> None:
+    """From what the front end emits to the `tile` stage, where every back end starts."""
+    flatten_combiners(module)  # Back ends apply a combiner to many lanes at once, so it cannot branch.
+    simplify(module)
+    fuse_accumulators(module)  # After folding, which turns `tl.zeros` into the constant that it looks for.
+    simplify(module)

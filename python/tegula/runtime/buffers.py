@@ -1,0 +1,126 @@
+"""Arrays of any framework as `Buffer`s, with no copy."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tegula.backends.interface import Buffer
+from tegula.runtime.dlpack import CUDA_DEVICE_TYPES, HOST_DEVICE_TYPES, read_capsule
+
+_DTYPES = {
+    "bool": "u1",
+    **{f"{prefix}int{bits}": f"{prefix or 'i'}{bits}" for prefix in ("", "u") for bits in (8, 16, 32, 64)},
+    "float8_e4m3fn": "fp8e4nv",
+    "float8_e5m2": "fp8e5",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float64": "fp64",
+}
+
+
+class Unusable(Exception):
+    """Why an argument cannot be passed. The caller adds its name."""
+
+
+def _element_type(name: str) -> str:
+    if name not in _DTYPES:
+        raise Unusable(f"has elements of type {name}, which kernels do not have")
+    return _DTYPES[name]
+
+
+def _extent(
+    address: int, shape: Sequence[int], byte_strides: Sequence[int] | None, size: int
+) -> tuple[int, int]:
+    if 0 in shape:
+        return address, address
+    if address % size:
+        raise Unusable(f"is not aligned to its {size}-byte elements")
+    if byte_strides is None:
+        return address, address + size * int(np.prod(shape))
+    reaches = [(count - 1) * stride for count, stride in zip(shape, byte_strides, strict=True)]
+    return address + sum(r for r in reaches if r < 0), address + sum(r for r in reaches if r > 0) + size
+
+
+def _from_numpy(array: np.ndarray) -> Buffer:
+    if not array.dtype.isnative:
+        raise Unusable("is byte-swapped: convert it with .astype(array.dtype.newbyteorder('='))")
+    dtype, address = _element_type(array.dtype.name), array.ctypes.data
+    extent = storage = _extent(address, array.shape, array.strides, array.itemsize)
+    base: Any = array
+    while (base := getattr(base, "base", None)) is not None:
+        if isinstance(base, np.ndarray):
+            low, high = np.lib.array_utils.byte_bounds(base)
+            storage = min(storage[0], low), max(storage[1], high)
+    return Buffer(address, dtype, None, extent, storage, not array.flags.writeable, array)
+
+
+def _from_torch(tensor: Any) -> Buffer:
+    torch = sys.modules["torch"]
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise Unusable(f"is on the device {tensor.device}, where kernels cannot run")
+    if tensor.layout != torch.strided or tensor.is_neg():
+        raise Unusable("is a sparse or lazily negated tensor, whose memory does not hold its values")
+    dtype, size = _element_type(str(tensor.dtype).removeprefix("torch.")), tensor.element_size()
+    address, storage = tensor.data_ptr(), tensor.untyped_storage()
+    extent = _extent(address, tensor.shape, [stride * size for stride in tensor.stride()], size)
+    bounds = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    if not tensor.is_cuda:
+        return Buffer(address, dtype, None, extent, bounds, False, tensor)
+    stream = torch.cuda.current_stream(tensor.device).cuda_stream
+    return Buffer(address, dtype, tensor.device.index, extent, bounds, False, tensor, stream)
+
+
+def _from_cuda_array_interface(array: Any) -> Buffer:
+    from tegula.cuda.interop import device_of_pointer
+
+    interface = array.__cuda_array_interface__
+    # The interface cannot spell bf16 or fp8, but such arrays have a NumPy dtype beside it.
+    dtype = (
+        array.dtype if isinstance(getattr(array, "dtype", None), np.dtype) else np.dtype(interface["typestr"])
+    )
+    if not dtype.isnative or interface.get("mask") is not None:
+        raise Unusable("is byte-swapped or masked")
+    address, readonly = interface["data"]
+    extent = _extent(address, interface["shape"], interface.get("strides"), dtype.itemsize)
+    device = device_of_pointer(address)
+    return Buffer(
+        address, _element_type(dtype.name), device, extent, extent, readonly, array, interface.get("stream")
+    )
+
+
+def _from_dlpack(array: Any) -> Buffer:
+    kind, ordinal = array.__dlpack_device__()
+    if kind not in HOST_DEVICE_TYPES + CUDA_DEVICE_TYPES:
+        raise Unusable(f"is on a device of DLPack type {int(kind)}, where kernels cannot run")
+    try:
+        try:
+            capsule = array.__dlpack__(max_version=(1, 0), copy=False)
+        except TypeError:
+            capsule = array.__dlpack__()
+    except (BufferError, RuntimeError) as error:
+        raise Unusable(f"refused to share its memory: {error}") from None
+    view = read_capsule(capsule)
+    dtype, extent = (
+        _element_type(view.dtype),
+        _extent(view.address, view.shape, view.byte_strides, view.itemsize),
+    )
+    device = ordinal if kind in CUDA_DEVICE_TYPES else None
+    return Buffer(view.address, dtype, device, extent, extent, view.readonly, (array, capsule))
+
+
+def as_buffer(value: Any) -> Buffer | None:
+    """None if `value` is no array."""
+    if isinstance(value, np.ndarray):
+        return _from_numpy(value)
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+        return _from_torch(value)
+    if hasattr(value, "__cuda_array_interface__"):
+        return _from_cuda_array_interface(value)
+    if hasattr(value, "__dlpack__"):
+        return _from_dlpack(value)
+    return None

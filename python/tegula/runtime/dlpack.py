@@ -1,0 +1,68 @@
+"""Reads a DLPack capsule without consuming it, so the capsule itself keeps the memory alive."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, NamedTuple
+
+HOST_DEVICE_TYPES = (1, 3)  # kDLCPU, kDLCUDAHost
+CUDA_DEVICE_TYPES = (2, 13)  # kDLCUDA, kDLCUDAManaged
+
+_SIZED_TYPES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_NAMED_TYPES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+_READ_ONLY_FLAG = 1
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _VersionedTensor(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+class View(NamedTuple):
+    address: int
+    dtype: str
+    itemsize: int
+    shape: list[int]
+    byte_strides: list[int] | None
+    readonly: bool
+
+
+_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def read_capsule(capsule: Any) -> View:
+    name = _name_of(capsule)
+    address = _pointer_of(capsule, name)
+    if name == b"dltensor_versioned":
+        versioned = _VersionedTensor.from_address(address)
+        tensor, readonly = versioned.tensor, bool(versioned.flags & _READ_ONLY_FLAG)
+    else:
+        tensor, readonly = _Tensor.from_address(address), False
+    sized = f"{_SIZED_TYPES.get(tensor.code, f'DLPack code {tensor.code}, width ')}{tensor.bits}"
+    dtype = _NAMED_TYPES.get(tensor.code, sized) + (f"x{tensor.lanes}" if tensor.lanes != 1 else "")
+    size = max(1, tensor.bits // 8)
+    strides = [stride * size for stride in tensor.strides[: tensor.ndim]] if tensor.strides else None
+    shape = tensor.shape[: tensor.ndim] if tensor.ndim else []
+    return View((tensor.data or 0) + tensor.byte_offset, dtype, size, shape, strides, readonly)

@@ -1,0 +1,51 @@
+"""Where a launch runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tegula import settings
+from tegula.backends.interface import Buffer
+from tegula.errors import ArgumentError, SettingError
+
+_FORCED_TARGETS = ("cpu", "interpret", "cuda", "sim:sm_80", "sim:sm_90")
+
+
+class Placement(NamedTuple):
+    target: str
+    stream: int | None = None
+
+
+def _where(buffer: Buffer) -> str:
+    return "the host" if buffer.device is None else f"GPU {buffer.device}"
+
+
+def place(kernel_name: str, buffers: Iterable[tuple[str, Buffer]]) -> Placement:
+    """Where the arrays live, unless `settings.target` says otherwise."""
+    forced = settings.target
+    if forced is not None and forced not in _FORCED_TARGETS:
+        raise SettingError(f"TEGULA_TARGET must be one of {', '.join(_FORCED_TARGETS)}, but is {forced!r}")
+    named = list(buffers)
+    # A forced GPU target copies host arrays in, so only then may they mix with device arrays.
+    copies = forced is not None and forced not in ("cpu", "interpret")
+    resident = [pair for pair in named if not copies or pair[1].device is not None]
+    for name, buffer in resident[1:]:
+        if buffer.device != resident[0][1].device:
+            raise ArgumentError(
+                f"argument `{name}` of {kernel_name} is on {_where(buffer)}, but `{resident[0][0]}` is on "
+                f"{_where(resident[0][1])}: all arrays of a launch must be in one place"
+            )
+    device = resident[0][1].device if resident else None
+    if device is None and not copies:
+        return Placement(forced or "cpu")
+    if forced is not None and not copies:
+        raise ArgumentError(
+            f"argument `{resident[0][0]}` of {kernel_name} is on GPU {device}, but the target is {forced}"
+        )
+
+    from tegula.backends.nvidia.devices import target_of_device
+
+    stream = next((buffer.stream for _, buffer in resident if buffer.stream is not None), None)
+    simulated = forced.partition(":")[2] if forced else ""
+    return Placement(target_of_device(device, simulated), stream)
