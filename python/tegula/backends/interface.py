@@ -38,7 +38,8 @@ class Options:
         libraries = tuple(
             sorted((name, str(path)) for name, path in dict(chosen.get("extern_libs", ())).items())
         )
-        return cls(**chosen | {"extern_libs": libraries})
+        chosen["extern_libs"] = libraries
+        return cls(**chosen)
 
 
 class Parameter(NamedTuple):
@@ -93,7 +94,7 @@ Artifact: TypeAlias = Any
 """What a stage makes: an MLIR module, text or bytes."""
 Stage: TypeAlias = Callable[[Artifact, Metadata], Artifact]
 Launcher: TypeAlias = Callable[[Grid, Sequence[Buffer | int | float], int | None], None]
-"""Takes a grid with no zero in it, a value for each `Parameter` (a pointer may be a bare address), and a stream."""
+"""Takes a grid with no zero, a value for each `Parameter` (a pointer may be an address), and a stream."""
 
 
 class Backend(abc.ABC):

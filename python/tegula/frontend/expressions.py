@@ -130,7 +130,7 @@ def iterate(value: Any, frame: Frame) -> Sequence[Any]:
 
 def _call(node: ast.Call, frame: Frame) -> Any:
     function, args = evaluate(node.func, frame), _items(node.args, frame)
-    kwargs = {}
+    kwargs: dict[str, Any] = {}
     for keyword in node.keywords:
         value = evaluate(keyword.value, frame)
         kwargs.update({keyword.arg: value} if keyword.arg else at_compile_time(dict, value))

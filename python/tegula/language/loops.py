@@ -8,6 +8,8 @@ from tegula.language.tracing import builtin
 
 
 class _Bounds:
+    start: Any
+
     def __init__(self, arg1: Any, arg2: Any = None, step: Any = None) -> None:
         self.start, self.end = (0, arg1) if arg2 is None else (arg1, arg2)
         self.step = 1 if step is None else step

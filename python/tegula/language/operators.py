@@ -75,12 +75,12 @@ def _arithmetic_type(symbol: str, left: Any, right: Any) -> DType:
     if symbol not in ("/", "//", "%"):
         return dtype
     if dtype.is_int() and symbol != "/":
-        if isinstance(left, tensor) and isinstance(right, tensor):
-            if left.dtype.int_signedness != right.dtype.int_signedness:
-                raise CompilationError(
-                    f"`{symbol}` cannot mix signed and unsigned integers ({left.dtype} and {right.dtype}): "
-                    "cast one of them"
-                )
+        signs = {side.dtype.int_signedness for side in (left, right) if isinstance(side, tensor)}
+        if len(signs) > 1:
+            raise CompilationError(
+                f"`{symbol}` cannot mix signed and unsigned integers ({left.dtype} and {right.dtype}): "
+                "cast one of them"
+            )
         return dtype
     return dtype if dtype == dtypes.float64 else float32
 
@@ -104,7 +104,7 @@ def _move_pointer(symbol: str, left: tensor, right: tensor) -> tensor:
     pointer, offset = (right, left) if symbol == "+" and right.dtype.is_ptr() else (left, right)
     if symbol not in ("+", "-") or not offset.dtype.is_int():
         raise CompilationError(
-            f"a pointer moves only by adding or subtracting integers, but found {left.dtype} {symbol} {right.dtype}"
+            f"a pointer can only add or subtract integers, but found {left.dtype} {symbol} {right.dtype}"
         )
     narrow = offset.dtype.int_bitwidth < 32 or offset.dtype == int32
     offset = cast(offset, int32 if narrow else int64)

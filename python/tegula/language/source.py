@@ -52,12 +52,12 @@ class SourceFunction:
         code = self.fn.__code__
         if name in code.co_freevars:
             try:
-                return self.fn.__closure__[code.co_freevars.index(name)].cell_contents  # type: ignore[index]
+                return self.fn.__closure__[code.co_freevars.index(name)].cell_contents
             except ValueError:
                 raise KeyError(name) from None
         if name in self.fn.__globals__:
             return self.fn.__globals__[name]
-        return self.fn.__builtins__[name]  # type: ignore[attr-defined]
+        return self.fn.__builtins__[name]
 
     def span(self, node: Any) -> SourceSpan:
         text = self.lines[node.lineno - self.first_line].rstrip()

@@ -21,7 +21,8 @@ def resolve_grid(grid: Any, kernel_name: str, arguments: Mapping[str, Any]) -> G
         sizes = []
     if not 1 <= len(sizes) <= 3 or not all(0 <= size <= MAX_GRID_SIZE for size in sizes):
         raise ArgumentError(
-            f"the grid of {kernel_name} must be one to three integers from 0 to {MAX_GRID_SIZE}, but is {given!r}"
+            f"the grid of {kernel_name} must be one to three integers from 0 to {MAX_GRID_SIZE}, "
+            f"but is {given!r}"
         )
     x, y, z = (*sizes, 1, 1)[:3]
     return x, y, z

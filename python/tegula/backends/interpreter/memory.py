@@ -31,7 +31,7 @@ class Memory:
                 raise Fault(f"{action} a null pointer")
             if (addresses % dtype.itemsize).any():
                 raise Fault(f"{action} an address that is not a multiple of {dtype.itemsize}")
-            cells = np.frombuffer((ctypes.c_char * (high - low)).from_address(low), dtype)
+            cells = np.frombuffer(memoryview((ctypes.c_char * (high - low)).from_address(low)), dtype)
             yield lanes, cells, (addresses - low) // dtype.itemsize
 
     @staticmethod
