@@ -15,6 +15,7 @@ from tegula.frontend.dependencies import Dependencies
 from tegula.language.source import SourceFunction
 from tegula.runtime.binding import Binding, parameter_rules, specialization_key
 from tegula.runtime.grids import resolve_grid
+from tegula.runtime.interception import interceptor
 from tegula.runtime.placement import place
 
 _OPTION_NAMES = frozenset(option.name for option in dataclasses.fields(Options))
@@ -41,6 +42,8 @@ class JITFunction(SourceFunction):
         return f"JITFunction({self.fn.__module__}:{self.fn.__qualname__})"
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
+        if (handler := interceptor.get()) is not None:
+            return functools.partial(handler, self, grid)
         return functools.partial(self.run, grid=grid, warmup=False)
 
     def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> CompiledKernel:
