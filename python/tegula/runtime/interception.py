@@ -7,4 +7,4 @@ from contextvars import ContextVar
 from typing import Any
 
 interceptor: ContextVar[Callable[..., Any] | None] = ContextVar("interceptor", default=None)
-"""If set, it is called as `(kernel, grid, *args, **kwargs)` in place of each launch. `kernel.run` goes round it."""
+"""If set, called as `(kernel, grid, *args, **kwargs)` in place of each launch but `kernel.run`."""
