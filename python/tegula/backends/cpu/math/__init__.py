@@ -1,0 +1,1 @@
+"""The bodies of elementwise functions, as straight-line vector code. docs/math.md gives their errors."""

@@ -1,0 +1,71 @@
+"""Arithmetic that LLVM leaves undefined for some operands, or does slowly."""
+
+from __future__ import annotations
+
+from tegula.backends.cpu.math import avx512
+from tegula.backends.cpu.math.lanes import Lanes, branch, where
+
+
+def _quotient(a: Lanes, b: Lanes, signed: bool) -> Lanes:
+    """No CPU divides vectors of integers, but a float quotient truncates to the exact answer."""
+
+    def natively() -> Lanes:
+        return a.op("arith.divsi" if signed else "arith.divui", b)
+
+    def through(element: str) -> Lanes:
+        return (a.to(element, signed) / b.to(element, signed)).to(a.element, signed)
+
+    if not a.count:
+        return natively()
+    if a.width <= 32:
+        return through("f64" if a.width == 32 else "f32")
+    if not a.emitter.has_avx512:
+        return natively()
+    magnitudes = abs(a) | abs(b) if signed else a | b
+    return branch(magnitudes.compare("uge", 1 << 52).any(), natively, lambda: through("f64"))
+
+
+def divide(a: Lanes, b: Lanes, signed: bool, remainder: bool, divisor: int | None = None) -> Lanes:
+    """Truncating division that never traps: by zero it gives zero, and `INT_MIN / -1` wraps."""
+    if a.width == 1:
+        return a.like(0) if remainder else a & b
+    if divisor is not None and divisor not in (0, -1):
+        return a.op(f"arith.{'rem' if remainder else 'div'}{'s' if signed else 'u'}i", divisor)
+    if a.count:
+        a, b = a.op("llvm.freeze"), b.op("llvm.freeze")
+    by_zero = b.equals(0)
+    traps = by_zero | (b.equals(-1) & a.equals(1 << a.width - 1)) if signed else by_zero
+    b = where(traps, 1, b)
+    quotient = _quotient(a, b, signed)
+    return a - quotient * b if remainder else where(by_zero, 0, quotient)
+
+
+def shift(op: str, x: Lanes, places: Lanes) -> Lanes:
+    """An oversized shift moves every bit out."""
+    if op == "arith.shrsi":
+        return x.op(op, places.op("arith.minui", x.width - 1))
+    return where(places.compare("ult", x.width), x.op(op, places), 0)
+
+
+def high_product(a: Lanes, b: Lanes, signed: bool = False) -> Lanes:
+    double = f"i{2 * a.width}"
+    return ((a.to(double, signed) * b.to(double, signed)) >> a.width).to(a.element)
+
+
+def extreme(a: Lanes, b: Lanes, larger: bool, skips_nan: bool = True, known: float | None = None) -> Lanes:
+    """The larger or the smaller float, with +0 above -0. `known` is the value of a constant `b`."""
+    if not a.emitter.machine.is_x86:
+        if skips_nan:
+            return a.intrinsic("maxnum" if larger else "minnum", b)
+        return a.intrinsic("maximum" if larger else "minimum", b)
+    # x86's plain instruction gives its second operand for NaN and for two zeros.
+    if known is not None and (abs(known) > 0 or (skips_nan and repr(known) == ("0.0" if larger else "-0.0"))):
+        if skips_nan:
+            return where(a > b if larger else a < b, a, b)
+        return a.at_least(b) if larger else a.at_most(b)
+    if a.emitter.has_avx512 and a.count:
+        chosen = avx512.extreme(a, b, larger=larger)
+        return chosen if skips_nan else where(a.compare("uno", b), float("nan"), chosen)
+    chosen = where((b if skips_nan else a).is_nan(), a, where(a > b if larger else a < b, a, b)).bits()
+    tied = a.equals(b).to(chosen.element)
+    return (chosen & (a.bits() | ~tied) if larger else chosen | (a.bits() & tied)).as_float()

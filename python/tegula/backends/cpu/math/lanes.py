@@ -1,0 +1,283 @@
+"""Scalars and vectors with Python's operators, so that a function body reads as its formula."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from tegula import ir
+from tegula.backends.cpu.machine import Machine
+
+Operand: TypeAlias = "Lanes | float"
+
+
+def lanes_type(element: str, count: int) -> ir.Type:
+    return ir.make_type(f"vector<{count}x{element}>" if count else element)
+
+
+class Emitter:
+    """Where code goes, and for which CPU."""
+
+    def __init__(self, builder: ir.Builder, machine: Machine) -> None:
+        self.builder, self.machine = builder, machine
+        self.has_avx512 = machine.vector_bytes == 64
+
+    def wrap(self, value: ir.Value) -> Lanes:
+        return Lanes(self, value, ir.element_of(value), (ir.shape_of(value) or (0,))[0])
+
+    def constant(self, number: float, element: str, count: int) -> Lanes:
+        return Lanes(self, self.builder.constant(number, lanes_type(element, count)), element, count)
+
+    def table(self, numbers: Sequence[float], element: str) -> Lanes:
+        type_, scalar = lanes_type(element, len(numbers)), ir.make_type(element)
+        make = ir.mlir.FloatAttr.get if ir.is_float(element) else ir.mlir.IntegerAttr.get
+        value = ir.mlir.DenseElementsAttr.get([make(scalar, number) for number in numbers], type_)
+        return self.wrap(self.builder.op("arith.constant", type=type_, value=value))
+
+    def _call(self, op: str, arguments: Sequence[Lanes], result: ir.Type, **attributes: Any) -> Lanes:
+        sizes = ir.mlir.DenseI32ArrayAttr.get
+        attributes.update(operandSegmentSizes=sizes([len(arguments), 0]), op_bundle_sizes=sizes([]))
+        return self.wrap(self.builder.op(op, *(each.value for each in arguments), type=result, **attributes))
+
+    def intrinsic(self, name: str, arguments: Sequence[Lanes | int], result: ir.Type) -> Lanes:
+        """A call of an LLVM intrinsic. A Python integer becomes an i32."""
+        given = [each if isinstance(each, Lanes) else self.constant(each, "i32", 0) for each in arguments]
+        return self._call("llvm.call_intrinsic", given, result, intrin=f"llvm.{name}")
+
+    def call(self, symbol: str, arguments: Sequence[Lanes], result: str) -> Lanes:
+        """A call of a C function on scalars, declared in the enclosing module."""
+        module = self.builder.point.block.owner.operation
+        while module.name != "builtin.module":
+            module = module.parent.operation
+        body = ir.body_of(module)
+        if all(ir.attribute_of(op, "sym_name") != symbol for op in ir.operations_of(body)):
+            signature = f"!llvm.func<{result} ({', '.join(each.element for each in arguments)})>"
+            declaration = {"sym_name": symbol, "function_type": ir.mlir.TypeAttr.get(ir.make_type(signature))}
+            with self.builder.at(ir.operations_of(body)[0]):
+                self.builder.create("llvm.func", attributes=declaration, regions=1)
+        callee = ir.mlir.FlatSymbolRefAttr.get(symbol)
+        return self._call("llvm.call", arguments, ir.make_type(result), callee=callee)
+
+
+def _binary(on_floats: str, on_integers: str, swapped: bool = False) -> Callable[[Lanes, Operand], Lanes]:
+    def apply(self: Lanes, other: Operand) -> Lanes:
+        left, right = (self.like(other), self) if swapped else (self, other)
+        return left.op(f"arith.{on_floats if self.is_float else on_integers}", right)
+
+    return apply
+
+
+def _relation(name: str) -> Callable[[Lanes, Operand], Lanes]:
+    return lambda self, other: self.compare(("o" if self.is_float else "s") + name, other)
+
+
+class Lanes:
+    """A scalar (`count` is 0) or a 1-D vector. Integers read as signed, but `>>` shifts zeros in."""
+
+    __slots__ = ("count", "element", "emitter", "value")
+
+    def __init__(self, emitter: Emitter, value: ir.Value, element: str, count: int) -> None:
+        self.emitter, self.value, self.element, self.count = emitter, value, element, count
+
+    @property
+    def is_float(self) -> bool:
+        return ir.is_float(self.element)
+
+    @property
+    def width(self) -> int:
+        return ir.bit_width(self.element)
+
+    @property
+    def precision(self) -> int:
+        """The fraction bits of an fp32 or fp64."""
+        return 23 if self.width == 32 else 52
+
+    @property
+    def bias(self) -> int:
+        return 127 if self.width == 32 else 1023
+
+    def like(self, number: Operand, element: str | None = None) -> Lanes:
+        """A number in each of as many lanes. Lanes pass through."""
+        if isinstance(number, Lanes):
+            return number
+        return self.emitter.constant(number, element or self.element, self.count)
+
+    def op(self, name: str, *others: Operand, to: str | None = None, **attributes: Any) -> Lanes:
+        element = to or self.element
+        operands = (self.like(other).value for other in others)
+        type_ = lanes_type(element, self.count)
+        value = self.emitter.builder.op(name, self.value, *operands, type=type_, **attributes)
+        return Lanes(self.emitter, value, element, self.count)
+
+    def intrinsic(self, name: str, *others: Operand, to: str | None = None) -> Lanes:
+        result = lanes_type(to or self.element, self.count)
+        return self.emitter.intrinsic(name, [self, *map(self.like, others)], result)
+
+    __add__ = __radd__ = _binary("addf", "addi")
+    __sub__, __rsub__ = _binary("subf", "subi"), _binary("subf", "subi", swapped=True)
+    __mul__ = __rmul__ = _binary("mulf", "muli")
+    __truediv__, __rtruediv__ = _binary("divf", ""), _binary("divf", "", swapped=True)
+    __and__, __or__, __xor__ = _binary("", "andi"), _binary("", "ori"), _binary("", "xori")
+    __lshift__, __rshift__ = _binary("", "shli"), _binary("", "shrui")
+    __lt__, __le__, __gt__, __ge__ = _relation("lt"), _relation("le"), _relation("gt"), _relation("ge")
+
+    def __bool__(self) -> bool:
+        raise TypeError("lanes have no value until the kernel runs")
+
+    def __neg__(self) -> Lanes:
+        return self.op("arith.negf") if self.is_float else 0 - self
+
+    def __invert__(self) -> Lanes:
+        return self ^ -1
+
+    def __abs__(self) -> Lanes:
+        if self.is_float:
+            return self.intrinsic("fabs")
+        return self.intrinsic("abs", self.emitter.constant(0, "i1", 0))
+
+    def compare(self, predicate: str, other: Operand) -> Lanes:
+        value = self.emitter.builder.compare(predicate, self.value, self.like(other).value)
+        return Lanes(self.emitter, value, "i1", self.count)
+
+    def equals(self, other: Operand) -> Lanes:
+        return self.compare("oeq" if self.is_float else "eq", other)
+
+    def is_nan(self) -> Lanes:
+        return self.compare("uno", self)
+
+    def has_sign(self) -> Lanes:
+        return self.bits() < 0
+
+    def bitcast(self, element: str) -> Lanes:
+        return self if element == self.element else self.op("arith.bitcast", to=element)
+
+    def bits(self) -> Lanes:
+        return self.bitcast(f"i{self.width}")
+
+    def as_float(self) -> Lanes:
+        return self.bitcast(f"f{self.width}")
+
+    def to(self, element: str, signed: bool = True) -> Lanes:
+        """LLVM's own conversion: a float must fit the integer type."""
+        if element == self.element:
+            return self
+        sign, wider = "s" if signed else "u", ir.bit_width(element) > self.width
+        if self.is_float:
+            name = ("extf" if wider else "truncf") if ir.is_float(element) else f"fpto{sign}i"
+        else:
+            name = f"{sign}itofp" if ir.is_float(element) else f"ext{sign}i" if wider else "trunci"
+        return self.op(f"arith.{name}", to=element)
+
+    def at_most(self, limit: Operand) -> Lanes:
+        """One instruction. NaN stays."""
+        limit = self.like(limit)
+        return where(limit < self, limit, self)
+
+    def at_least(self, limit: Operand) -> Lanes:
+        limit = self.like(limit)
+        return where(limit > self, limit, self)
+
+    def with_sign_of(self, other: Lanes) -> Lanes:
+        return self.intrinsic("copysign", other)
+
+    def sqrt(self) -> Lanes:
+        return self.intrinsic("sqrt")
+
+    def any(self) -> Lanes:
+        """Whether any lane of a mask is set, as a scalar."""
+        if not self.count:
+            return self
+        return self.emitter.intrinsic("vector.reduce.or", [self], ir.make_type("i1"))
+
+    def shuffle(self, other: Lanes, indices: Sequence[int]) -> Lanes:
+        type_, mask = lanes_type(self.element, len(indices)), ir.mlir.DenseI32ArrayAttr.get(list(indices))
+        value = self.emitter.builder.op("llvm.shufflevector", self.value, other.value, type=type_, mask=mask)
+        return Lanes(self.emitter, value, self.element, len(indices))
+
+    def lane(self, index: Lanes) -> Lanes:
+        type_ = ir.make_type(self.element)
+        value = self.emitter.builder.op("llvm.extractelement", self.value, index.value, type=type_)
+        return Lanes(self.emitter, value, self.element, 0)
+
+    def with_lane(self, index: Lanes, scalar: Lanes) -> Lanes:
+        return self.op("llvm.insertelement", scalar, index)
+
+
+def where(condition: Lanes, if_true: Operand, if_false: Operand) -> Lanes:
+    model = if_true if isinstance(if_true, Lanes) else if_false
+    assert isinstance(model, Lanes)
+    return condition.op("arith.select", model.like(if_true), model.like(if_false), to=model.element)
+
+
+def multiply_add(a: Lanes, b: Operand, c: Operand) -> Lanes:
+    """`a * b + c`, fused where the CPU can."""
+    return a.intrinsic("fma", b, c) if a.emitter.machine.has_fma else a * b + c
+
+
+def polynomial(x: Lanes, coefficients: Sequence[Operand]) -> Lanes:
+    """Horner's rule. The constant term comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = multiply_add(total, x, coefficient)
+    return total
+
+
+def branch(condition: Lanes, then: Callable[[], Lanes], otherwise: Callable[[], Lanes]) -> Lanes:
+    """Runs one side only, by a scalar condition."""
+    emitter = condition.emitter
+    sides = (lambda: [then().value]), (lambda: [otherwise().value])
+    return emitter.wrap(emitter.builder.if_else(condition.value, *sides)[0])
+
+
+def lane_by_lane(function: Callable[..., Lanes], operands: Sequence[Lanes], result: str) -> Lanes:
+    """A loop that applies a function of scalars to each lane."""
+    emitter, count = operands[0].emitter, operands[0].count
+    if not count:
+        return function(*operands)
+
+    def step(index: ir.Value, carried: list[ir.Value]) -> list[ir.Value]:
+        lane = emitter.wrap(index)
+        scalar = function(*(operand.lane(lane) for operand in operands))
+        return [emitter.wrap(carried[0]).with_lane(lane, scalar).value]
+
+    first, last, one = (emitter.builder.constant(number, "i32") for number in (0, count, 1))
+    initial = [emitter.constant(0, result, count).value]
+    return emitter.wrap(emitter.builder.for_loop(first, last, one, initial, step)[0])
+
+
+def call_libm(name: str, *operands: Lanes, result: str | None = None) -> Lanes:
+    """The C library's function for each lane: `name` for fp64, and with an `f` for fp32."""
+    element = next(operand.element for operand in operands if operand.is_float)
+    symbol, emitter = name + "f" * (element == "f32"), operands[0].emitter
+    returned = result or element
+    return lane_by_lane(lambda *scalars: emitter.call(symbol, scalars, returned), operands, returned)
+
+
+def on_registers(function: Callable[..., Lanes]) -> Callable[..., Lanes]:
+    """Pads or splits the operands, so that a body with target intrinsics sees whole vector registers.
+
+    Scalars take the same path, so a result never depends on how its tile was cut up.
+    """
+
+    @functools.wraps(function)
+    def apply(*operands: Lanes, **keywords: Any) -> Lanes:
+        emitter, count = operands[0].emitter, operands[0].count
+        full = emitter.machine.vector_bytes * 8 // operands[0].width
+        if count == full:
+            return function(*operands, **keywords)
+        if not count:
+            zero = emitter.constant(0, "i32", 0)
+            padded = (emitter.constant(1, each.element, full).with_lane(zero, each) for each in operands)
+            return function(*padded, **keywords).lane(zero)
+        if count < full:
+            repeated = [index % count for index in range(full)]
+            whole = function(*(each.shuffle(each, repeated) for each in operands), **keywords)
+            return whole.shuffle(whole, range(count))
+        low, high = (
+            apply(*(each.shuffle(each, range(start, start + count // 2)) for each in operands), **keywords)
+            for start in (0, count // 2)
+        )
+        return low.shuffle(high, range(count))
+
+    return apply
