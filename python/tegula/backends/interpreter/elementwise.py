@@ -10,8 +10,8 @@ import numpy as np
 
 from tegula import ir
 from tegula.backends.interpreter.conversions import to_float, to_integer
+from tegula.backends.interpreter.library import library_call
 from tegula.backends.interpreter.values import Rule, numpy_type, pointers, signed, unsigned
-from tegula.errors import CompilationError
 
 _Function = Callable[..., Any]
 
@@ -113,21 +113,6 @@ def _add_pointer(op: ir.Operation) -> _Function:
     return lambda p, offset: pointers(p["address"] + offset.astype(np.int64) * size, p["argument"])
 
 
-_LIBRARY = {
-    "__nv_fdiv_rn": np.divide,
-    "__nv_ddiv_rn": np.divide,
-    "__nv_fsqrt_rn": np.sqrt,
-    "__nv_dsqrt_rn": np.sqrt,
-}
-
-
-def _library_call(op: ir.Operation) -> _Function:
-    symbol = ir.attribute_of(op, "symbol")
-    if symbol not in _LIBRARY:
-        raise CompilationError(f"the interpreter has no function {symbol}")
-    return _LIBRARY[symbol]
-
-
 RULES: dict[str, Rule] = {
     "arith.constant": _constant,
     "arith.addi": _on_signed(np.add),
@@ -171,7 +156,7 @@ RULES: dict[str, Rule] = {
     "arith.bitcast": _convert(lambda x, dtype: x.view(dtype)),
     "tile.float_cast": _float_cast,
     "tile.float_to_int": _float_to_int,
-    "tile.libcall": _library_call,
+    "tile.libcall": library_call,
     "tile.hint": _always(lambda x: x),
     "tile.addptr": _add_pointer,
     "tile.ptr_cast": _always(lambda p: p),
