@@ -77,3 +77,19 @@ class ArgumentError(LaunchError, TypeError):
 
 class KernelFault(LaunchError):
     """A running kernel failed an assertion or a check."""
+
+
+class CudaError(TegulaError):
+    """A call to the CUDA driver failed. `code` is its `CUresult`, or None if it was never made."""
+
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class CudaSupportError(CudaError):
+    """There is no CUDA driver or no GPU, or the driver is too old."""
+
+
+class CudaOutOfMemory(CudaError, MemoryError):
+    """A GPU has too little free memory."""

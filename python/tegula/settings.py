@@ -55,3 +55,9 @@ cpu_features: str | None = _text("TEGULA_CPU_FEATURES")
 
 debug: bool = _flag("TEGULA_DEBUG")
 """Compiles run-time checks into every kernel."""
+
+sim_devices: int = _count("TEGULA_SIM_DEVICES") or 1
+"""How many GPUs the simulator presents."""
+
+sim_global_races: bool = _flag("TEGULA_SIM_GLOBAL_RACES")
+"""Makes the simulator check global memory for races too, within and between programs."""

@@ -1,0 +1,286 @@
+// Functions: their attributes, their occupancy, and launching them.
+
+#include "Machine.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+
+using namespace tegula::sim;
+using namespace tegula::sim::driver;
+
+namespace {
+
+using Sizes = std::array<uint32_t, 3>;
+
+uint64_t product(Sizes sizes) { return uint64_t(sizes[0]) * sizes[1] * sizes[2]; }
+
+const std::shared_ptr<Function> &functionOf(Handle handle) {
+  currentContext();
+  return machine().functions.get(handle);
+}
+
+/// PTX has no register allocation. Without `.maxnreg`, assume a count that never limits occupancy.
+int registersOf(const KernelInfo &kernel) { return kernel.maxRegisters ? kernel.maxRegisters : 32; }
+
+/// Registers go to warps in units of 256, from four equal files.
+int warpsThatFitRegisters(const KernelInfo &kernel) {
+  return Chip::kRegisters / 4 / roundUp(32 * registersOf(kernel), 256) * 4;
+}
+
+int maxThreadsOf(const KernelInfo &kernel) {
+  int declared = kernel.maxThreads ? kernel.maxThreads : Chip::kMaxThreadsPerBlock;
+  return std::min({declared, Chip::kMaxThreadsPerBlock, 32 * warpsThatFitRegisters(kernel)});
+}
+
+int residentBlocks(const Function &function, int threads, size_t dynamicShared) {
+  require(threads > 0, "a block must have threads");
+  const KernelInfo &kernel = function.info();
+  if (threads > Chip::kMaxThreadsPerBlock || dynamicShared > size_t(function.maxDynamicShared))
+    return 0;
+  int warps = (threads + 31) / 32;
+  int shared = roundUp(kernel.staticSharedBytes + dynamicShared + Chip::kReservedShared, 128);
+  return std::min(
+      {Chip::kMaxBlocksPerMultiprocessor, Chip::kMaxThreadsPerMultiprocessor / 32 / warps,
+       warpsThatFitRegisters(kernel) / warps, machine().chip->sharedPerMultiprocessor / shared});
+}
+
+void validate(const Function &function, const Launch &launch) {
+  const KernelInfo &kernel = function.info();
+  const Chip &chip = *machine().chip;
+  const LoadedModule &module = *function.module;
+  if (module.targetSm > chip.sm || (module.targetIsExact && module.targetSm != chip.sm))
+    fail(NO_BINARY_FOR_GPU, "%s is for sm_%d, but the simulator is now sm_%d", kernel.name.c_str(),
+         module.targetSm, chip.sm);
+  for (int axis = 0; axis < 3; ++axis) {
+    if (!launch.grid[axis] || launch.grid[axis] > Chip::kMaxGrid[axis])
+      fail(INVALID_VALUE, "axis %d of the grid must be from 1 to %u", axis, Chip::kMaxGrid[axis]);
+    if (!launch.block[axis] || launch.block[axis] > Chip::kMaxBlock[axis])
+      fail(INVALID_VALUE, "axis %d of the block must be from 1 to %u", axis, Chip::kMaxBlock[axis]);
+  }
+  int threads = product(launch.block);
+  if (threads > Chip::kMaxThreadsPerBlock ||
+      (kernel.maxThreads && threads > int(kernel.maxThreads)))
+    fail(INVALID_VALUE, "a block has %d threads, and the limit is %d", threads,
+         maxThreadsOf(kernel));
+  require(!kernel.exactBlock || *kernel.exactBlock == launch.block,
+          "the block differs from the kernel's .reqntid");
+  require(threads <= maxThreadsOf(kernel), "a block needs more registers than there are",
+          LAUNCH_OUT_OF_RESOURCES);
+  int room =
+      std::min<int>(function.maxDynamicShared, chip.maxSharedPerBlock() - kernel.staticSharedBytes);
+  if (int64_t(launch.dynamicSharedBytes) > room)
+    fail(INVALID_VALUE, "%u bytes of dynamic shared memory are over the function's limit of %d",
+         launch.dynamicSharedBytes, room);
+  uint64_t resident =
+      residentBlocks(function, threads, launch.dynamicSharedBytes) * chip.multiprocessors;
+  if (launch.cooperative && product(launch.grid) > resident)
+    fail(COOPERATIVE_LAUNCH_TOO_LARGE, "the grid has %lu blocks, and %lu fit at once",
+         product(launch.grid), resident);
+}
+
+/// From `kernelParams`, or from the buffer that `extra` describes.
+std::vector<std::byte> packParameters(const KernelInfo &kernel, void **values, void **extra) {
+  size_t size = 0;
+  for (auto [offset, bytes] : kernel.parameters)
+    size = std::max<size_t>(size, offset + bytes);
+  std::vector<std::byte> packed(size);
+  require(!values || !extra, "both kernelParams and extra were given");
+  require(values || extra || !size, "the kernel has parameters, but none were given");
+  if (values) {
+    for (auto [offset, bytes] : kernel.parameters)
+      memcpy(&packed[offset], &deref(static_cast<std::byte *>(*values++)), bytes);
+  } else if (extra && size) {
+    std::array<void *, 3> found{}; // By key: 1 for the buffer, 2 for its size.
+    for (; *extra; extra += 2) {
+      auto key = reinterpret_cast<uintptr_t>(extra[0]);
+      require(key < found.size(), "unknown key in extra");
+      found[key] = extra[1];
+    }
+    require(found[1] && found[2], "extra lacks the buffer or its size");
+    if (size_t given = *static_cast<size_t *>(found[2]); given != size)
+      fail(given < size ? INVALID_VALUE : LAUNCH_OUT_OF_RESOURCES,
+           "the kernel has %zu bytes of parameters, but %zu were given", size, given);
+    memcpy(packed.data(), found[1], size);
+  }
+  return packed;
+}
+
+Result codeOf(Fault::Kind kind) {
+  // clang-format off
+  switch (kind) {
+  case Fault::Kind::IllegalAddress: return ILLEGAL_ADDRESS;
+  case Fault::Kind::Misaligned: return MISALIGNED_ADDRESS;
+  case Fault::Kind::IllegalInstruction: return ILLEGAL_INSTRUCTION;
+  case Fault::Kind::Assert: return ASSERT;
+  case Fault::Kind::Deadlock: return LAUNCH_TIMEOUT;
+  default: return LAUNCH_FAILED;
+  }
+  // clang-format on
+}
+
+void record(const KernelInfo &kernel, const Launch &launch, std::string counters) {
+  char shape[160];
+  snprintf(shape, sizeof shape, R"("grid":[%u,%u,%u],"block":[%u,%u,%u],"shared":%u)",
+           launch.grid[0], launch.grid[1], launch.grid[2], launch.block[0], launch.block[1],
+           launch.block[2], kernel.staticSharedBytes + launch.dynamicSharedBytes);
+  std::ranges::replace(counters, '\n', ' ');
+  // A PTX identifier needs no escaping.
+  machine().launchRecords += R"({"kernel":")" + kernel.name + "\"," + shape + R"(,"counters":)" +
+                             (counters.empty() ? "null" : counters) + "}\n";
+}
+
+void run(const Function &function, const Launch &launch) {
+  require(function.context->active && function.context->id == function.module->contextId,
+          "a graph outlived the context of its kernels", CONTEXT_IS_DESTROYED);
+  LaunchResult result = function.module->code->run(function.index, launch, function.module->memory);
+  if (!result.printed.empty()) {
+    fwrite(result.printed.data(), 1, result.printed.size(), stdout);
+    fflush(stdout);
+  }
+  if (result.fault)
+    throw Failure{codeOf(result.fault->kind), std::move(result.fault->report)};
+  if (machine().recording)
+    record(function.info(), launch, std::move(result.counters));
+}
+
+void launch(Handle handle, Sizes grid, Sizes block, unsigned shared, Handle streamHandle,
+            void **values, void **extra, bool cooperative) {
+  auto function = functionOf(handle);
+  auto stream = streamOf(streamHandle);
+  require(function->context == stream->context,
+          "the function and the stream are of different contexts", INVALID_HANDLE);
+  Launch launch;
+  launch.grid = grid;
+  launch.block = block;
+  launch.dynamicSharedBytes = shared;
+  launch.cooperative = cooperative;
+  launch.checkGlobalRaces = machine().checkGlobalRaces;
+  validate(*function, launch);
+  launch.parameters = packParameters(function->info(), values, extra);
+  submit(*stream, [function, launch = std::move(launch)] { run(*function, launch); });
+}
+
+/// CUlaunchConfig.
+struct LaunchConfig {
+  struct Attribute {
+    enum : int { Cooperative = 2, ClusterDimension = 4 } id;
+    alignas(8) uint32_t value[16];
+  };
+  Sizes grid, block;
+  unsigned shared;
+  Handle stream;
+  const Attribute *attributes;
+  unsigned attributeCount;
+};
+
+} // namespace
+
+extern "C" {
+
+Result cuLaunchKernel(Handle function, unsigned gridX, unsigned gridY, unsigned gridZ,
+                      unsigned blockX, unsigned blockY, unsigned blockZ, unsigned shared,
+                      Handle stream, void **values, void **extra) {
+  return call([&] {
+    launch(function, {gridX, gridY, gridZ}, {blockX, blockY, blockZ}, shared, stream, values, extra,
+           false);
+  });
+}
+
+Result cuLaunchCooperativeKernel(Handle function, unsigned gridX, unsigned gridY, unsigned gridZ,
+                                 unsigned blockX, unsigned blockY, unsigned blockZ, unsigned shared,
+                                 Handle stream, void **values) {
+  return call([&] {
+    launch(function, {gridX, gridY, gridZ}, {blockX, blockY, blockZ}, shared, stream, values,
+           nullptr, true);
+  });
+}
+
+Result cuLaunchKernelEx(const LaunchConfig *config, Handle function, void **values, void **extra) {
+  return call([&] {
+    bool cooperative = false;
+    for (unsigned i = 0; i < deref(config).attributeCount; ++i) {
+      auto &[id, value] = (&deref(config->attributes))[i];
+      cooperative |= id == LaunchConfig::Attribute::Cooperative && value[0];
+      require(id != LaunchConfig::Attribute::ClusterDimension ||
+                  product({value[0], value[1], value[2]}) == 1,
+              "the simulator has no clusters", NOT_SUPPORTED);
+    }
+    launch(function, config->grid, config->block, config->shared, config->stream, values, extra,
+           cooperative);
+  });
+}
+
+/// By CUfunction_attribute.
+Result cuFuncGetAttribute(int *value, int attribute, Handle handle) {
+  return call([&] {
+    const Function &function = *functionOf(handle);
+    const KernelInfo &kernel = function.info();
+    const int values[] = {maxThreadsOf(kernel),      int(kernel.staticSharedBytes),
+                          int(kernel.constantBytes), int(kernel.localBytes),
+                          registersOf(kernel),       function.module->targetSm,
+                          machine().chip->sm,        0,
+                          function.maxDynamicShared, function.carveout};
+    require(attribute >= 0 && attribute < 16, "unknown function attribute");
+    deref(value) = attribute < int(std::size(values)) ? values[attribute] : 0;
+  });
+}
+
+Result cuFuncSetAttribute(Handle handle, int attribute, int value) {
+  return call([&] {
+    Function &function = *functionOf(handle);
+    if (attribute == 8) {
+      int room = machine().chip->maxSharedPerBlock() - function.info().staticSharedBytes;
+      if (value < 0 || value > room)
+        fail(INVALID_VALUE, "dynamic shared memory must be from 0 to %d bytes", room);
+      function.maxDynamicShared = value;
+    } else {
+      require(attribute == 9, "the attribute is read-only, or is about clusters");
+      require(value >= -1 && value <= 100, "the carve-out must be a percentage, or -1");
+      function.carveout = value;
+    }
+  });
+}
+
+Result cuFuncSetCacheConfig(Handle function, int preference) {
+  return call([&] { require(functionOf(function) && unsigned(preference) < 4, "unknown choice"); });
+}
+
+Result cuFuncGetParamInfo(Handle function, size_t index, size_t *offset, size_t *size) {
+  return call([&] {
+    auto &parameters = functionOf(function)->info().parameters;
+    require(index < parameters.size(), "the kernel has no such parameter");
+    deref(offset) = parameters[index].offset;
+    if (size)
+      *size = parameters[index].size;
+  });
+}
+
+Result cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, Handle function, int threads,
+                                                   size_t shared) {
+  return call([&] { deref(blocks) = residentBlocks(*functionOf(function), threads, shared); });
+}
+
+Result cuOccupancyMaxPotentialBlockSize(int *gridSize, int *blockSize, Handle handle,
+                                        size_t (*sharedFor)(int), size_t shared, int limit) {
+  int most = 0;
+  Result result = call([&] {
+    require(gridSize && blockSize && limit >= 0, "a pointer is null, or the limit is negative");
+    most = maxThreadsOf(functionOf(handle)->info());
+    most = limit ? std::min(most, limit) : most;
+    *gridSize = *blockSize = 0;
+  });
+  // The callback runs with the driver unlocked.
+  for (int rounded = roundUp(most, 32); rounded > 0 && result == SUCCESS; rounded -= 32) {
+    int threads = std::min(rounded, most);
+    size_t bytes = sharedFor ? sharedFor(threads) : shared;
+    result = call([&] {
+      int grid =
+          residentBlocks(*functionOf(handle), threads, bytes) * machine().chip->multiprocessors;
+      if (grid * threads > *gridSize * *blockSize)
+        *gridSize = grid, *blockSize = threads;
+    });
+  }
+  return result;
+}
+}

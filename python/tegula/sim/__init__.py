@@ -1,0 +1,24 @@
+"""A simulated A100 or H100 behind the CUDA driver API. It checks and counts, and gives no timings."""
+
+from tegula.sim.control import (
+    activate,
+    checking_global_races,
+    configuration,
+    is_active,
+    last_report,
+    recover,
+)
+from tegula.sim.launches import Launch, recording
+from tegula.sim.library import library_dir
+
+__all__ = [
+    "Launch",
+    "activate",
+    "checking_global_races",
+    "configuration",
+    "is_active",
+    "last_report",
+    "library_dir",
+    "recording",
+    "recover",
+]

@@ -1,0 +1,115 @@
+"""Switches the simulator on, and changes what it models."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tegula import settings
+from tegula.errors import CudaError, SettingError
+from tegula.sim import library
+
+ARCHITECTURES = ("sm_80", "sm_90")
+MAX_DEVICES = 16
+
+
+class Configuration(NamedTuple):
+    architecture: str
+    devices: int
+    memory: int | None
+    check_global_races: bool
+
+
+_current: Configuration | None = None
+
+
+def configuration() -> Configuration | None:
+    """What the simulator models, or None if it is not this process's driver."""
+    return _current
+
+
+def is_active() -> bool:
+    """Whether the simulator is this process's CUDA driver."""
+    return _current is not None
+
+
+def last_report() -> str:
+    """Why this thread's last failed driver call failed. For a kernel's fault, the whole report."""
+    return str(library.load().tegulaSimReport().decode(errors="replace"))
+
+
+def check(code: int) -> None:
+    if code:
+        raise CudaError(f"the simulator refused: {last_report()}", code)
+
+
+def _apply(wanted: Configuration) -> None:
+    global _current
+    if wanted.architecture not in ARCHITECTURES:
+        raise SettingError(f"the simulator models {' and '.join(ARCHITECTURES)}, not {wanted.architecture!r}")
+    if not isinstance(wanted.devices, int) or not 0 <= wanted.devices <= MAX_DEVICES:
+        raise SettingError(f"the simulator has from 0 to {MAX_DEVICES} devices, not {wanted.devices!r}")
+    if wanted.memory is not None and not (isinstance(wanted.memory, int) and 0 < wanted.memory <= 1 << 40):
+        raise SettingError(f"a simulated device has from 1 to 2**40 bytes of memory, not {wanted.memory!r}")
+    sm = int(wanted.architecture.removeprefix("sm_"))
+    check(
+        library.load().tegulaSimConfigure(sm, wanted.devices, wanted.memory or 0, wanted.check_global_races)
+    )
+    _current = wanted
+
+
+def activate(
+    arch: str = "sm_90",
+    *,
+    devices: int | None = None,
+    memory: int | None = None,
+    check_global_races: bool | None = None,
+) -> None:
+    """Makes the simulator this process's CUDA driver: `devices` A100s or H100s with `memory` bytes each.
+
+    Calling it again changes the machine and clears any fault. Arrays and loaded kernels stay valid.
+    """
+    devices = settings.sim_devices if devices is None else devices
+    races = settings.sim_global_races if check_global_races is None else check_global_races
+    _apply(Configuration(arch, devices, memory, bool(races)))
+    recover()
+
+
+def select(arch: str) -> None:
+    """Activates the simulator if need be, and otherwise changes only its architecture."""
+    if _current is None:
+        activate(arch)
+    elif _current.architecture != arch:
+        _apply(_current._replace(architecture=arch))
+
+
+def follow_settings() -> None:
+    """Does what a `TEGULA_TARGET` of `sim:...` asks for."""
+    if settings.target is not None and settings.target.startswith("sim:"):
+        select(settings.target.removeprefix("sim:"))
+
+
+def recover() -> None:
+    """Clears a kernel's fault, which on hardware fails every later call. Work queued behind it is dropped."""
+    if _current is not None:
+        check(library.load().tegulaSimRecover())
+
+
+@contextlib.contextmanager
+def checking_global_races(enabled: bool = True) -> Iterator[None]:
+    """Checks the launches made inside it for races in global memory, within and between programs."""
+
+    def switch(on: bool) -> None:
+        settings.sim_global_races = on  # In case the first launch activates the simulator.
+        if _current is not None:
+            _apply(_current._replace(check_global_races=on))
+
+    setting = settings.sim_global_races
+    before = _current.check_global_races if _current else setting
+    switch(bool(enabled))
+    try:
+        yield
+    finally:
+        switch(before)
+        settings.sim_global_races = setting
