@@ -1,6 +1,6 @@
 """The kernel language, imported as `tl`."""
 
-from tegula.language import math
+from tegula.language import extra, math
 from tegula.language.atomics import (
     atomic_add,
     atomic_and,
@@ -98,6 +98,7 @@ __all__ = [
     "exp",
     "exp2",
     "expand_dims",
+    "extra",
     "float8e4nv",
     "float8e5",
     "float16",

@@ -1,0 +1,40 @@
+"""What only makes sense on an NVIDIA GPU, and `libdevice` under its other name."""
+
+from __future__ import annotations
+
+from tegula.errors import CompilationError
+from tegula.language.dtypes import dtype, int32, int64
+from tegula.language.extra.cuda import libdevice
+from tegula.language.tiles import emit, tensor
+from tegula.language.tracing import builtin, tracer
+
+__all__ = ["gdc_launch_dependents", "gdc_wait", "globaltimer", "libdevice", "smid"]
+
+
+def _read_register(name: str, type: dtype) -> tensor:
+    if not (target := tracer().target).startswith("cuda"):
+        raise CompilationError(f"{name} reads a register of NVIDIA GPUs, but the target is {target}")
+    text, constraints = f"mov.u{type.int_bitwidth} $0, %{name};", "=l" if type == int64 else "=r"
+    return emit("tile.inline_asm", [], type, (), text=text, constraints=constraints, is_pure=False, pack=1)
+
+
+@builtin
+def globaltimer() -> tensor:
+    """The GPU's clock, in nanoseconds."""
+    return _read_register("globaltimer", int64)
+
+
+@builtin
+def smid() -> tensor:
+    """The number of the multiprocessor that runs this program."""
+    return _read_register("smid", int32)
+
+
+@builtin
+def gdc_wait() -> None:
+    """Waits for the kernel before this one. A launch starts only after that, so nothing is emitted."""
+
+
+@builtin
+def gdc_launch_dependents() -> None:
+    """Hints that the next kernel may start. Launches never overlap, so nothing is emitted."""

@@ -1,0 +1,3 @@
+"""The same functions as `tl.extra.libdevice`, for kernels that look for them here."""
+
+from tegula.language.extra.libdevice import *  # noqa: F403
