@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+import types
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -41,11 +43,56 @@ def _count(variable: str) -> int | None:
     return _read(variable, parse, "a positive whole number")
 
 
+class _Settings(types.ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        if name not in vars(self) and not name.startswith("_"):
+            raise SettingError(f"there is no setting named {name!r}")
+        vars(self).update({name: value, "_revision": object()})
+
+
+def snapshot() -> dict[str, object]:
+    """Every setting by name, to hand to another process."""
+    return {
+        name: globals()[name] for name in sys.modules[__name__].__annotations__ if not name.startswith("_")
+    }
+
+
+# Replaced at every assignment, so a warm launch checks all the settings with one comparison.
+_revision = object()
+sys.modules[__name__].__class__ = _Settings
+
 target: str | None = _text("TEGULA_TARGET")
 """Forces the target of every launch. By default a kernel runs where its arrays live."""
 
 cache_dir: str | None = _text("TEGULA_CACHE_DIR")
 """The folder of the compile cache. By default, the user's cache folder."""
+
+cache_size_mb: int = _count("TEGULA_CACHE_SIZE_MB") or 2048
+"""The cache drops the entries that were used longest ago to stay under this size."""
+
+always_compile: bool = _flag("TEGULA_ALWAYS_COMPILE")
+"""Compiles even what the disk cache holds."""
+
+store_binary_only: bool = _flag("TEGULA_STORE_BINARY_ONLY")
+"""Keeps only what a launch needs in the cache, and no listings."""
+
+dump_dir: str | None = _text("TEGULA_DUMP_DIR")
+"""Writes every stage of every kernel under this folder."""
+
+override_dir: str | None = _text("TEGULA_OVERRIDE_DIR")
+"""A stage that is found under this folder, laid out as a dump is, replaces the compiler's own."""
+
+ir_locations: str | None = _text("TEGULA_IR_LOCATIONS")
+"""An MLIR stage, such as `tile`. Locations then name lines of its dump, and not of Python source."""
+
+log_recompiles: bool = _flag("TEGULA_LOG_RECOMPILES")
+"""Says on standard error why a kernel that was already compiled needs another variant."""
+
+warn_low_occupancy: bool = _flag("TEGULA_WARN_LOW_OCCUPANCY")
+"""Warns when a GPU launch has fewer programs than the device has multiprocessors."""
+
+native_dispatch: bool = not _flag("TEGULA_PYTHON_DISPATCH")
+"""Warm launches skip Python. Turn it off to step through every launch in a debugger."""
 
 num_threads: int | None = _count("TEGULA_NUM_THREADS")
 """Threads of a CPU launch. By default, as many as affinity and the CPU quota allow."""

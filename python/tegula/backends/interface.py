@@ -10,6 +10,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tegula.errors import SettingError
 
+# Triton's options that tune or describe its own compiler. None changes a defined result.
+IGNORED_OPTIONS = frozenset(
+    {
+        *("launch_pdl", "sanitize_overflow", "sched4reg", "clc", "min_shared_mem", "cluster_dims"),
+        *("ptx_version", "enable_reflect_ftz", "warp_size", "arch", "backend_name"),
+        *("instrumentation_mode", "fpsan_homomorphic_casts", "max_num_imprecise_acc_default"),
+        *("supported_fp8_dtypes", "deprecated_fp8_dot_operand_dtypes", "allowed_dot_input_precisions"),
+        *("num_consumer_groups", "num_buffers_warp_spec", "reg_dec_producer", "reg_inc_consumer"),
+        *("waves_per_eu", "matrix_instr_nonkdim", "kpack"),
+    }
+)
+
 
 @dataclass(frozen=True)
 class Options:
@@ -23,23 +35,42 @@ class Options:
     launch_cooperative_grid: bool = False
     extern_libs: tuple[tuple[str, str], ...] = ()
     debug: bool = False
+    ptx_options: str | None = None
+    """More flags for ptxas."""
+    default_dot_input_precision: str = "tf32"
+    """For an fp32 `dot` that names none."""
+    ir_override: str | None = None
+    """A file that replaces the stage that its extension names."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
         known = [option.name for option in dataclasses.fields(cls)]
-        if unknown := [name for name in given if name not in known]:
+        if unknown := [name for name in given if name not in OPTION_NAMES]:
             raise SettingError(f"unknown option {unknown[0]!r}: the options are {', '.join(known)}")
-        chosen = {name: value for name, value in given.items() if value is not None}
+        chosen = {name: value for name, value in given.items() if value is not None and name in known}
         for name, lowest in (("num_warps", 1), ("num_stages", 0), ("num_ctas", 1), ("maxnreg", 1)):
             if not isinstance(value := chosen.get(name, lowest), int) or value < lowest:
                 raise SettingError(f"{name} must be an integer of at least {lowest}, but is {value!r}")
         if (warps := chosen.get("num_warps", 1)) & (warps - 1):
             raise SettingError(f"num_warps must be a power of two, but is {warps}")
+        precisions = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
+        if (precision := chosen.get("default_dot_input_precision", "tf32")) not in precisions:
+            raise SettingError(
+                f"default_dot_input_precision must be one of {', '.join(precisions)}, but is {precision!r}"
+            )
+        for name in chosen.keys() & {"enable_fp_fusion", "launch_cooperative_grid", "debug"}:
+            chosen[name] = bool(chosen[name])
+        for name in chosen.keys() & {"ptx_options", "ir_override"}:
+            chosen[name] = str(chosen[name])
         libraries = tuple(
             sorted((name, str(path)) for name, path in dict(chosen.get("extern_libs", ())).items())
         )
         chosen["extern_libs"] = libraries
         return cls(**chosen)
+
+
+OPTION_NAMES = IGNORED_OPTIONS | {option.name for option in dataclasses.fields(Options)}
+"""The keywords that a launch takes besides the kernel's parameters."""
 
 
 class Parameter(NamedTuple):
@@ -67,6 +98,20 @@ class Metadata:
     """Bytes of shared memory that a program needs on a GPU."""
     backend: dict[str, Any] = field(default_factory=dict)
     """What a back end's stages leave for its launcher."""
+
+    def __getattr__(self, name: str) -> Any:
+        """Options read as fields too: `metadata.num_warps`."""
+        if name in Options.__dataclass_fields__:
+            return getattr(self.options, name)
+        raise AttributeError(f"a kernel's metadata has no `{name}`")
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Metadata:
+        parameters = [Parameter(*parameter) for parameter in fields["parameters"]]
+        return cls(**{**fields, "options": Options.parse(fields["options"]), "parameters": parameters})
 
 
 class Buffer(NamedTuple):
@@ -118,4 +163,13 @@ class Backend(abc.ABC):
 
     def derived(self) -> dict[str, Callable[[Mapping[str, str | bytes]], str]]:
         """Listings that are made only when someone asks, such as `sass`."""
+        return {}
+
+    def essential(self, artifacts: Mapping[str, str | bytes]) -> dict[str, str | bytes]:
+        """The artifacts that `load` needs: the last one, and PTX for drivers that cannot use a cubin."""
+        last = list(artifacts)[-1]
+        return {stage: content for stage, content in artifacts.items() if stage in (last, "ptx")}
+
+    def toolchain(self) -> dict[str, str]:
+        """The outside tools that it uses, each with its version or why it is missing."""
         return {}

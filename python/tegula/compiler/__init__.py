@@ -1,8 +1,24 @@
 """Compiling without launching: sources, the stage driver, the cache and the result."""
 
-from tegula.compiler.driver import compile
-from tegula.compiler.kernel import CompiledKernel
+from tegula.compiler import cache
+from tegula.compiler.cache import CacheWarning
+from tegula.compiler.driver import CompileTimes, compile
+from tegula.compiler.identity import target_fingerprint
+from tegula.compiler.ir_files import IRSource
+from tegula.compiler.kernel import CompiledKernel, LazyDict, LowOccupancyWarning
 from tegula.compiler.sources import ASTSource
 from tegula.errors import CompilationError
 
-__all__ = ["ASTSource", "CompilationError", "CompiledKernel", "compile"]
+__all__ = [
+    "ASTSource",
+    "CacheWarning",
+    "CompilationError",
+    "CompileTimes",
+    "CompiledKernel",
+    "IRSource",
+    "LazyDict",
+    "LowOccupancyWarning",
+    "cache",
+    "compile",
+    "target_fingerprint",
+]

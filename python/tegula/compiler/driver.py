@@ -1,81 +1,151 @@
-"""Runs a source through the front end, the shared passes and a back end's stages."""
+"""`compile`: finds a kernel in the cache, or has the pipeline make it."""
 
 from __future__ import annotations
 
-import hashlib
-import tempfile
-import traceback
+import contextlib
+import os
+import time
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from tegula import settings
+from tegula import hooks, settings
 from tegula.backends import backend_for
-from tegula.backends.interface import Backend, Metadata, Options, Parameter
-from tegula.compiler.cache import Entry, fetch_or_build
-from tegula.compiler.identity import compiler_digest
+from tegula.backends.interface import Metadata, Options
+from tegula.compiler import archive, cache, ir_files
+from tegula.compiler.identity import backend_digest, digest_of
+from tegula.compiler.ir_files import IRSource
 from tegula.compiler.kernel import CompiledKernel
 from tegula.compiler.sources import ASTSource
-from tegula.errors import CompilationError, InternalError, TegulaError
-from tegula.frontend.signature import runtime_arguments
+from tegula.errors import ArgumentError, CompilationError, SettingError
 
 
-def compile(src: ASTSource, target: str = "cpu", options: Mapping[str, Any] | None = None) -> CompiledKernel:
+@dataclass
+class CompileTimes:
+    """In microseconds."""
+
+    ir_initialization: int
+    """The front end and the shared passes, or the look-up if the cache had the kernel."""
+    lowering_stages: list[tuple[str, int]]
+    store_results: int
+
+    @property
+    def total_lowering(self) -> int:
+        return sum(duration for _, duration in self.lowering_stages)
+
+    @property
+    def total(self) -> int:
+        return self.ir_initialization + self.total_lowering + self.store_results
+
+
+class Request:
+    """All that decides what a compile makes."""
+
+    def __init__(self, source: Any, target: Any, options: Mapping[str, Any] | Options | None) -> None:
+        if isinstance(source, (str, os.PathLike)):
+            source = IRSource(source)
+        if not isinstance(source, (ASTSource, IRSource)):
+            raise ArgumentError(
+                f"compile takes an ASTSource, an IRSource or the path of an IR file, not {source!r}"
+            )
+        self.source: ASTSource | IRSource = source
+        described = source.metadata if isinstance(source, IRSource) else None
+        self.backend = backend_for(target or (described and described.target) or settings.target or "cpu")
+        given = vars(options) if isinstance(options, Options) else options or {}
+        inherited = vars(described.options) | {"ir_override": None} if described else {}
+        self.options = Options.parse({**inherited, **given, **({"debug": True} if settings.debug else {})})
+
+        # An override is matched to a kernel without its own path or the compiler's version.
+        choices = repr(vars(self.options) | {"ir_override": None})
+        identity = digest_of(source.hash(), self.backend.target, choices)
+        self.folder_name = f"{ir_files.file_name(source.name)}-{identity[:16]}"
+        folder = Path(settings.override_dir, self.folder_name) if settings.override_dir else None
+        self.overrides = ir_files.find_overrides(folder, self.options)
+        self.key = digest_of(
+            identity,
+            backend_digest(self.backend, self.options),
+            repr(
+                [
+                    (stage, path.is_file() and ir_files.read_stage(path))
+                    for stage, path in self.overrides.items()
+                ]
+            ),
+            repr((self.options.ir_override, settings.store_binary_only)),
+        )
+
+    @property
+    def dump_folder(self) -> Path | None:
+        return Path(settings.dump_dir, self.folder_name) if settings.dump_dir else None
+
+    @property
+    def is_cacheable(self) -> bool:
+        """The key cannot know what a hook does, and IR locations name files that must be written."""
+        return not hooks.edit_stages and not settings.ir_locations
+
+    def cached(self) -> CompiledKernel | None:
+        lacks_listings = settings.dump_dir and settings.store_binary_only
+        if settings.always_compile or lacks_listings or not self.is_cacheable:
+            return None
+        if (data := cache.read(self.key)) is None:
+            return None
+        header, artifacts = archive.unpack(data)
+        return self.kernel(Metadata.from_json(header), artifacts)
+
+    def kernel(self, metadata: Metadata, artifacts: Mapping[str, str | bytes]) -> CompiledKernel:
+        return CompiledKernel(self.key, metadata, artifacts, self.source.arguments, self.source, self.backend)
+
+
+def compile(
+    src: ASTSource | IRSource | str | os.PathLike[str],
+    target: Any = None,
+    options: Mapping[str, Any] | Options | None = None,
+) -> CompiledKernel:
     """Compiles for "cpu", "interpret" or a GPU such as "cuda:sm_90", which need not be present."""
-    backend = backend_for(target)
-    chosen = Options.parse({**(options or {}), **({"debug": True} if settings.debug else {})})
-    parts = compiler_digest(), backend.target, backend.fingerprint(chosen), repr(chosen), src.hash()
-    key = hashlib.sha256("\0".join(parts).encode()).hexdigest()
-    try:
-        entry = fetch_or_build(key, lambda: _run_stages(src, backend, chosen))
-    except CompilationError as error:
-        raise error.with_traceback(None) from None  # The kernel's lines matter, and ours do not.
-    return CompiledKernel(key, entry.metadata, entry.artifacts, backend)
+    start = time.perf_counter_ns()
+    request = Request(src, target, options)
+    times = CompileTimes(0, [], 0)
+    kernel = request.cached()
+    with (
+        cache.exclusive(request.key) if kernel is None and request.is_cacheable else contextlib.nullcontext()
+    ):
+        kernel = kernel or request.cached()
+        is_hit = kernel is not None
+        if kernel is None:
+            try:
+                kernel = _build(request, times)
+            except CompilationError as error:
+                raise error.with_traceback(None) from None  # The kernel's lines matter, and ours do not.
+    times.ir_initialization = (time.perf_counter_ns() - start) // 1000 - times.total
 
-
-def _run_stages(source: ASTSource, backend: Backend, options: Options) -> Entry:
-    from tegula import ir, passes
-
-    artifacts: dict[str, str | bytes] = {}
-    stage = "tile"
-    with ir.context():
+    if request.dump_folder:
         try:
-            current = source.build(backend.target, options.debug)
-            passes.prepare(current)
-            metadata = _describe(ir.kernel_of(current), source, backend, options)
-            artifacts[stage] = ir.print_module(current)
-            for stage, run in backend.stages().items():
-                current = run(current, metadata)
-                artifacts[stage] = current if isinstance(current, (str, bytes)) else ir.print_module(current)
-        except TegulaError:
-            raise
-        except Exception as error:
-            raise _internal_error(source, backend, options, stage, artifacts) from error
-    return Entry(metadata, artifacts)
+            kernel.dump(request.dump_folder)
+        except OSError as error:
+            raise SettingError(f"cannot write to TEGULA_DUMP_DIR: {error}") from None
+    if hooks.compile_listener:
+        metadata = vars(kernel.metadata.options) | kernel.metadata.to_json() | {"hash": kernel.hash}
+        hooks.compile_listener(
+            src=request.source,
+            metadata=metadata,
+            metadata_group=dict(kernel.asm),
+            times=times,
+            cache_hit=is_hit,
+        )
+    return kernel
 
 
-def _describe(kernel: Any, source: ASTSource, backend: Backend, options: Options) -> Metadata:
-    from tegula import ir
-    from tegula.analysis.effects import ANYWHERE, EffectsAnalysis
+def _build(request: Request, times: CompileTimes) -> CompiledKernel:
+    from tegula.compiler.pipeline import run_pipeline
 
-    reads, writes = EffectsAnalysis(kernel).of(kernel)
-    parameters = [
-        Parameter(name, argument.type, position in reads, position in writes)
-        for position, (name, argument) in enumerate(runtime_arguments(source.arguments))
-    ]
-    name = ir.attribute_of(kernel, "sym_name")
-    return Metadata(name, backend.target, options, parameters, effects_known=ANYWHERE not in reads | writes)
-
-
-def _internal_error(
-    source: ASTSource, backend: Backend, options: Options, stage: str, artifacts: dict[str, str | bytes]
-) -> InternalError:
-    notes = [f"target: {backend.target}", repr(options), repr(source.arguments), traceback.format_exc()]
-    commented = "".join(f"// {line}\n" for note in [*notes, *source.fn.lines] for line in note.splitlines())
-    with tempfile.NamedTemporaryFile(
-        "w", encoding="utf-8", prefix="tegula-", suffix=".mlir", delete=False
-    ) as file:
-        file.write(commented + str(artifacts.get("tile", "")))
-    return InternalError(
-        f"Tegula failed while making the `{stage}` stage of {source.name}. This is a fault in Tegula, "
-        f"not in your kernel. Please report it, with the reproducer {file.name}"
+    metadata, artifacts = run_pipeline(request, times.lowering_stages)
+    start = time.perf_counter_ns()
+    kept = request.backend.essential(artifacts) if settings.store_binary_only else artifacts
+    stored = archive.pack(metadata.to_json(), kept)
+    if request.is_cacheable:
+        cache.write(request.key, stored)
+    times.store_results = (time.perf_counter_ns() - start) // 1000
+    # Metadata is read back, so that a fresh kernel is just what a cached one will be.
+    return request.kernel(
+        Metadata.from_json(archive.unpack(stored)[0]), artifacts if settings.dump_dir else kept
     )

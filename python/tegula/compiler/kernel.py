@@ -1,33 +1,276 @@
-"""A compiled kernel."""
+"""A compiled kernel, and the one place where launches happen in Python."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from tegula.backends.interface import Backend, Launcher, Metadata
+from tegula import hooks, settings
+from tegula.arguments.adapters import is_mock
+from tegula.arguments.binding import Binding, Value
+from tegula.arguments.conforming import conform, name_arguments, positional_names
+from tegula.arguments.dispatch import Dispatcher, present_state
+from tegula.arguments.grids import resolve_grid
+from tegula.arguments.placement import Placement, place
+from tegula.backends import backend_for
+from tegula.backends.interface import OPTION_NAMES, Backend, Buffer, Grid, Launcher, Metadata, Options
+from tegula.compiler import ir_files
+from tegula.compiler.introspection import Introspection
+from tegula.errors import ArgumentError
+from tegula.frontend.signature import BOUNDS, Constant, Signature, runtime_arguments
+
+UNBOUNDED = (-(2**62), 2**62)
+
+
+class LowOccupancyWarning(UserWarning):
+    """A GPU launch leaves multiprocessors idle."""
+
+
+class LazyDict:
+    """What launch hooks are given. `get()` runs the kernel's `launch_metadata` function, if it has one."""
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        self.data = data
+        self.extras: list[tuple[Callable[..., Mapping[str, Any]], Sequence[Any]]] = []
+
+    def add(self, func: Callable[..., Mapping[str, Any]], args: Sequence[Any]) -> None:
+        self.extras.append((func, args))
+
+    def get(self) -> dict[str, Any]:
+        while self.extras:
+            func, args = self.extras.pop(0)
+            self.data = {**self.data, **func(*args)}
+        return self.data
+
+
+class _Process:
+    """What belongs to this process alone, and is made again after unpickling."""
+
+    def __init__(self, backend: Backend | None = None) -> None:
+        self.backend = backend
+        self.launcher: Launcher | None = None
+        self.dispatchers: dict[bool, Dispatcher] = {}
+
+    def __reduce__(self) -> Any:
+        return _Process, ()
 
 
 class _Listings(dict[str, str | bytes]):
-    def __init__(self, artifacts: Mapping[str, str | bytes], backend: Backend) -> None:
+    def __init__(self, artifacts: Mapping[str, str | bytes], target: str) -> None:
         super().__init__(artifacts)
-        self._backend = backend
+        self._target = target
 
-    def __missing__(self, name: str) -> str:
-        listing = self[name] = self._backend.derived()[name](self)
-        return listing
+    def __missing__(self, name: str) -> str | bytes:
+        if name in ir_files.STAGE_ALIASES:
+            return self[ir_files.STAGE_ALIASES[name]]
+        return backend_for(self._target).derived()[name](self)
 
 
-class CompiledKernel:
-    """One specialisation of a kernel, for one target. `asm` holds what each stage made."""
+class CompiledKernel(Introspection):
+    """One specialisation of a kernel, for one target. `asm` holds what each stage made.
 
-    def __init__(self, key: str, metadata: Metadata, artifacts: Mapping[str, str | bytes], backend: Backend):
+    `kernel[grid](*args, stream=None)` launches it, after checking that the arguments have the types,
+    alignments, values and overlaps that it was compiled for. Constants may be left out.
+    """
+
+    packed_metadata = None
+
+    def __init__(
+        self,
+        key: str,
+        metadata: Metadata,
+        artifacts: Mapping[str, str | bytes],
+        signature: Signature,
+        src: Any = None,
+        backend: Backend | None = None,
+    ) -> None:
         self.hash = key
         self.name = metadata.name
         self.metadata = metadata
-        self.asm = _Listings(artifacts, backend)
-        self._backend = backend
+        self.asm = _Listings(artifacts, metadata.target)
+        self.signature = signature
+        self.src = src
+        self._process = _Process(backend)
 
-    @functools.cached_property
+    def __repr__(self) -> str:
+        return f"CompiledKernel({self.name}, {self.metadata.target}, {self.hash[:12]})"
+
+    @property
+    def kernel(self) -> str | bytes:
+        """The last stage: the cubin or the object file."""
+        return list(self.asm.values())[-1]
+
+    def dump(self, folder: str | os.PathLike[str]) -> None:
+        """Writes each stage to a file that `compile` can start from."""
+        ir_files.write_stages(Path(folder), self.metadata, self.signature, self.asm)
+
+    @property
+    def _backend(self) -> Backend:
+        self._process.backend = self._process.backend or backend_for(self.metadata.target)
+        return self._process.backend
+
+    @property
     def _launcher(self) -> Launcher:
-        return self._backend.load(self.metadata, self.asm)
+        process = self._process
+        if process.launcher is None:
+            hooks.before_load(None, None, self.name, self.asm, self.hash)
+            loaded = self._backend.load(self.metadata, self.asm)
+            # Another thread may have loaded it meanwhile, and warm launches may already point into its code.
+            process.launcher = process.launcher or loaded
+            if hooks.after_load:
+                hooks.after_load(self.module, self.function, self.name, self.asm, self.hash)
+        return process.launcher
+
+    def _init_handles(self) -> None:
+        """Loads the kernel now. On a GPU this raises `OutOfResources` if it cannot fit."""
+        _ = self.function
+
+    @property
+    def function(self) -> int | None:
+        """The CUfunction on the current GPU, or the address of the CPU code."""
+        on_gpu = self.metadata.target.startswith("cuda")
+        return self._on_device().handle if on_gpu else getattr(self._launcher, "entry", None)
+
+    @property
+    def module(self) -> int | None:
+        return self._on_device().module_handle if self.metadata.target.startswith("cuda") else None
+
+    def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
+        return self._dispatcher(check_size=True).bind(grid)
+
+    @property
+    def run(self) -> Callable[..., None]:
+        """The launcher with Triton's arguments, as Inductor calls it. It trusts the width of indices."""
+        dispatch = self._dispatcher(check_size=False).call
+
+        def run(
+            x: int,
+            y: int,
+            z: int,
+            stream: Any,
+            function: Any,
+            packed: Any,
+            info: Any,
+            enter: Any,
+            exit: Any,
+            *args: Any,
+        ) -> None:
+            # Our own chains are called by the launch itself.
+            if enter is not None and enter is not hooks.before_launch:
+                enter(info)
+            dispatch((x, y, z), *args, stream=stream)
+            if exit is not None and exit is not hooks.after_launch:
+                exit(info)
+
+        return run
+
+    def launch_metadata(self, grid: Sequence[int], stream: int | None, *args: Any) -> LazyDict:
+        return self._describe_launch(grid, stream, dict(zip(self.signature, args, strict=False)))
+
+    def _describe_launch(
+        self, grid: Sequence[int], stream: int | None, arguments: Mapping[str, Any]
+    ) -> LazyDict:
+        info = LazyDict({"name": self.name, "function": self.function, "stream": stream, "grid": grid})
+        if describe := getattr(getattr(self.src, "fn", None), "launch_metadata", None):
+            info.add(describe, (grid, self.metadata, arguments))
+        return info
+
+    def _dispatcher(self, check_size: bool) -> Dispatcher:
+        dispatchers = self._process.dispatchers
+        if check_size not in dispatchers:
+            constants = {
+                name: each.value for name, each in self.signature.items() if isinstance(each, Constant)
+            }
+            dispatchers[check_size] = Dispatcher(
+                list(self.signature),
+                lambda grid, args, kwargs: self._launch_directly(grid, args, kwargs, check_size),
+                by_value=constants,
+                defaults=constants,
+                takes_stream="stream" not in self.signature,
+            )
+        return dispatchers[check_size]
+
+    def _name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        extra = {name: kwargs[name] for name in kwargs.keys() & OPTION_NAMES - self.signature.keys()}
+        asked = Options.parse(vars(self.metadata.options) | extra) if extra else self.metadata.options
+        for name in extra.keys() & vars(asked).keys():
+            if extra[name] is not None and getattr(asked, name) != (compiled := getattr(self.metadata, name)):
+                raise ArgumentError(
+                    f"{name} is {extra[name]!r}, but {self.name} was compiled with {compiled!r}"
+                )
+        reserved = extra.keys() | {"stream"} - self.signature.keys()
+        own = {name: value for name, value in kwargs.items() if name not in reserved}
+        return name_arguments(self.name, self.signature, args, own)
+
+    def _launch_directly(
+        self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any], check_size: bool
+    ) -> CompiledKernel:
+        watches = present_state()
+        arguments = self._name_arguments(args, kwargs)
+        binding = conform(self.metadata, self.signature, arguments, check_size)
+        placement = place(self.name, binding.buffers(), self.metadata.target)
+        if "stream" not in self.signature and kwargs.get("stream") is not None:
+            placement = placement._replace(stream=_stream_handle(kwargs["stream"]))
+        self._launch(resolve_grid(grid, self.name, {**kwargs, **arguments}), binding, placement, arguments)
+
+        # A warm launch tells apart only what `@jit` specialises on, and counts every parameter's position.
+        in_order = (
+            positional_names(self.signature, len(args), kwargs)[: len(args)] == [*arguments][: len(args)]
+        )
+        if in_order and all(each.divisibility in (1, 16) for _, each in runtime_arguments(self.signature)):
+            self._dispatcher(check_size).remember_launch(args, kwargs, self, binding, placement, watches)
+        return self
+
+    def _launch(
+        self, grid: Grid, binding: Binding, placement: Placement, arguments: Mapping[str, Any]
+    ) -> None:
+        values, parameters = binding.values, self.metadata.parameters
+        for parameter, value in zip(parameters, values, strict=False):
+            if isinstance(value, Buffer) and is_mock(value):
+                raise binding.refuse(
+                    parameter.name, "is a MockTensor, which serves `warmup` but has no memory"
+                )
+            if isinstance(value, Buffer) and value.readonly and parameter.written:
+                raise binding.refuse(parameter.name, "is read-only, but the kernel writes it")
+        if 0 in grid:
+            return
+        if parameters and parameters[-1].name.startswith(BOUNDS):
+            pointers = [value for each, value in zip(parameters, values, strict=False) if each.type[0] == "*"]
+            values = values + [offset for pointer in pointers for offset in _bounds(pointer)]
+        if settings.warn_low_occupancy and self.metadata.target.startswith("cuda"):
+            self._check_occupancy(grid, placement.device)
+        launcher = self._launcher
+        if not hooks.before_launch and not hooks.after_launch:
+            launcher(grid, values, placement.stream)
+            return
+        info = self._describe_launch(grid, placement.stream, arguments)
+        hooks.before_launch(info)
+        try:
+            launcher(grid, values, placement.stream)
+        finally:
+            hooks.after_launch(info)
+
+    def _check_occupancy(self, grid: Grid, device: int | None) -> None:
+        programs, multiprocessors = grid[0] * grid[1] * grid[2], self._on_device(device).multiprocessors
+        if programs < multiprocessors:
+            message = f"{self.name} runs {programs} programs on a GPU with {multiprocessors} multiprocessors"
+            warnings.warn(message, LowOccupancyWarning, stacklevel=2)
+
+
+def _bounds(pointer: Value) -> tuple[int, int]:
+    if not isinstance(pointer, Buffer):
+        return UNBOUNDED
+    return pointer.storage[0] - pointer.address, pointer.storage[1] - pointer.address
+
+
+def _stream_handle(stream: Any) -> int:
+    """A CUstream, from a number or from the stream object of any framework."""
+    if hasattr(stream, "__cuda_stream__"):
+        stream = stream.__cuda_stream__()[1]
+    try:
+        return int(getattr(stream, "cuda_stream", getattr(stream, "handle", stream)))
+    except (TypeError, ValueError):
+        raise ArgumentError(f"`stream` must be a CUDA stream or its handle, but is {stream!r}") from None

@@ -1,14 +1,27 @@
-"""What can be compiled."""
+"""A jit function, as something to compile."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from tegula.backends.interface import Options
+from tegula.compiler.identity import digest_of
 from tegula.errors import ArgumentError, CompilationError
 from tegula.frontend.dependencies import Dependencies
-from tegula.frontend.signature import Argument, Constant, Group, Runtime, Signature
-from tegula.language.dtypes import parse_type, spell_type
+from tegula.frontend.signature import (
+    Argument,
+    Constant,
+    Group,
+    Runtime,
+    Signature,
+    leaves,
+    spell_argument,
+    with_bounds,
+)
+from tegula.language.constants import unwrap
+from tegula.language.dtypes import dtype, parse_type, spell_type
 from tegula.language.source import SourceFunction
 
 if TYPE_CHECKING:
@@ -22,8 +35,11 @@ class ASTSource:
 
     `signature` maps each parameter to a type such as "*fp32" or "i32", a tuple of types, or "constexpr".
     `constexprs` and `attrs` are keyed by a parameter's name, or by a path of positions such as `(2,)`.
-    An attribute is `["tt.divisibility", 16]`, or `["tile.noalias", 1]` for a pointer that overlaps no other.
+    An attribute is `["tt.divisibility", 16]`, `["tile.noalias", 1]` for a pointer that overlaps no other,
+    or `["tile.large", 1]` for an array of 2**31 elements or more.
     """
+
+    ext = "tile"
 
     def __init__(
         self,
@@ -36,23 +52,33 @@ class ASTSource:
             raise ArgumentError(f"ASTSource takes a @jit function, not {fn!r}")
         self.fn = fn
         self.name = fn.__name__
-        self.signature = dict(signature)
-        self.constants = {self._path(key): value for key, value in (constexprs or {}).items()}
+        self.constants = {self._path(key): unwrap(value) for key, value in (constexprs or {}).items()}
         self.attrs = {self._path(key): dict(value) for key, value in (attrs or {}).items()}
-        for name in signature:
-            self._path(name)
+        types = {self._path(key): given for key, given in signature.items()}
         self._alias_groups = 0
         self.arguments: Signature = {
-            name: self._describe(name, signature.get(name, "constexpr"), (position,))
+            name: self._describe(name, types.get((position,), "constexpr"), (position,))
             for position, name in enumerate(fn.arg_names)
         }
+        self.signature = {name: spell_argument(argument) for name, argument in self.arguments.items()}
+        for path, leaf in leaves(self.arguments):
+            if isinstance(leaf, Constant) or leaf.is_one:
+                self.constants[path] = leaf.value if isinstance(leaf, Constant) else 1
+            elif leaf.divisibility > 1:
+                self.attrs.setdefault(path, {"tt.divisibility": leaf.divisibility})
+        if callable(namer := getattr(fn, "repr", None)):
+            named = {fn.arg_names[path[0]]: value for path, value in self.constants.items() if len(path) == 1}
+            self.name = str(namer(SimpleNamespace(constants=named, signature=self.signature)))
 
     def _path(self, key: str | int | _Path) -> _Path:
         if isinstance(key, str):
             if key not in self.fn.arg_names:
                 raise ArgumentError(f"{self.name} has no parameter `{key}`")
             return (self.fn.arg_names.index(key),)
-        return (key,) if isinstance(key, int) else tuple(key)
+        path = (key,) if isinstance(key, int) else tuple(key)
+        if not path or path[0] not in range(len(self.fn.arg_names)):
+            raise ArgumentError(f"{self.name} has no parameter at position {key}")
+        return path
 
     def _describe(self, name: str, given: Any, path: _Path) -> Argument:
         if isinstance(given, (Constant, Runtime, Group)):
@@ -61,7 +87,7 @@ class ASTSource:
             return Constant(self.constants[path])
         if isinstance(given, (tuple, list)):
             items = tuple(self._describe(name, item, (*path, i)) for i, item in enumerate(given))
-            return Group(type(given), items)
+            return Group(type(given) if isinstance(given, tuple) else tuple, items)
         if given == "constexpr":
             parameter = self.fn.signature.parameters[name]
             if parameter.default is parameter.empty:
@@ -70,19 +96,33 @@ class ASTSource:
                 )
             return Constant(parameter.default)
         try:
-            spelled = spell_type(parse_type(str(given)))
+            spelled = spell_type(given if isinstance(given, dtype) else parse_type(str(given)))
         except CompilationError:
             raise ArgumentError(f"`{name}` of {self.name} has the unknown type {given!r}") from None
         facts = self.attrs.get(path, {})
         self._alias_groups += 1
         group = (self._alias_groups if facts.get("tile.noalias") else 0) if spelled[0] == "*" else None
-        return Runtime(spelled, facts.get("tt.divisibility", 1), alias_group=group)
+        divisibility = facts.get("tt.divisibility", 1)
+        if not isinstance(divisibility, int) or divisibility < 1:
+            raise ArgumentError(f"`{name}` of {self.name} cannot be a multiple of {divisibility!r}")
+        power_of_two = divisibility & -divisibility if spelled[0] in "*iu" else 1
+        return Runtime(spelled, power_of_two, alias_group=group, is_large=bool(facts.get("tile.large")))
 
     def hash(self) -> str:
         """Covers the source, all that it reaches, and the arguments."""
-        return Dependencies(self.fn, dict(self.arguments)).digest
+        return digest_of(self.name, self.dependencies().digest)
 
-    def build(self, target: str, debug: bool) -> ir.Module:
-        from tegula.frontend.kernel import build_kernel
+    def dependencies(self) -> Dependencies:
+        return Dependencies(self.fn, tuple(self.arguments.items()))
 
-        return build_kernel(self.fn, self.arguments, target, debug)
+    def signature_for(self, target: str, options: Options) -> Signature:
+        """The interpreter knows its arrays' bounds; other debug builds take them as parameters."""
+        return with_bounds(self.arguments) if options.debug and target != "interpret" else self.arguments
+
+    def build(self, target: str, options: Options) -> ir.Module:
+        from tegula import ir
+        from tegula.frontend.kernel import build_kernel, symbol_name
+
+        module = build_kernel(self.fn, self.signature_for(target, options), target, options.debug)
+        ir.kernel_of(module).attributes["sym_name"] = ir.attribute(symbol_name(self.name))
+        return module

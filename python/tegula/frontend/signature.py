@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
+
+BOUNDS = "$bounds"
 
 
 class Constant(NamedTuple):
@@ -48,3 +50,41 @@ def runtime_arguments(signature: Signature) -> Iterator[tuple[str, Runtime]]:
             yield name, argument
         elif isinstance(argument, Group):
             yield from runtime_arguments({f"{name}[{i}]": item for i, item in enumerate(argument.items)})
+
+
+def spell_argument(argument: Argument) -> Any:
+    """As Triton's signatures have it: a type, "constexpr", or a tuple of them."""
+    if isinstance(argument, Group):
+        return argument.build([spell_argument(item) for item in argument.items])
+    return argument.type if isinstance(argument, Runtime) and not argument.is_one else "constexpr"
+
+
+def show_argument(argument: Argument) -> str:
+    """For people: `*fp32 (multiple of 16)`."""
+    if isinstance(argument, Constant):
+        return repr(argument.value)
+    if isinstance(argument, Group):
+        return f"({', '.join(map(show_argument, argument.items))})"
+    facts = [f"multiple of {argument.divisibility}"] * (argument.divisibility > 1)
+    facts += ["equals 1"] * argument.is_one + ["large"] * argument.is_large
+    facts += [f"alias group {argument.alias_group}"] * (argument.alias_group is not None)
+    return argument.type + (f" ({', '.join(facts)})" if facts else "")
+
+
+def leaves(signature: Signature) -> Iterator[tuple[tuple[int, ...], Constant | Runtime]]:
+    """Every argument that is no tuple, with its path of positions."""
+
+    def visit(items: Iterable[Argument], path: tuple[int, ...]) -> Iterator[Any]:
+        for position, item in enumerate(items):
+            if isinstance(item, Group):
+                yield from visit(item.items, (*path, position))
+            else:
+                yield (*path, position), item
+
+    return visit(signature.values(), ())
+
+
+def with_bounds(signature: Signature) -> Signature:
+    """Adds what a debug build checks accesses against: for each pointer, two offsets in bytes from it."""
+    pointers = sum(argument.type.startswith("*") for _, argument in runtime_arguments(signature))
+    return {**signature, BOUNDS: Group(tuple, (Runtime("i64"),) * 2 * pointers)}

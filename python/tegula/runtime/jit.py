@@ -2,116 +2,267 @@
 
 from __future__ import annotations
 
-import dataclasses
+import ast
 import functools
-from collections.abc import Callable, Iterable
+import textwrap
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, overload
 
 from tegula import settings
-from tegula.backends.interface import Buffer, Options
-from tegula.compiler import ASTSource, CompiledKernel, compile
-from tegula.errors import ArgumentError
-from tegula.frontend.dependencies import Dependencies
+from tegula.arguments.adapters import MockTensor
+from tegula.arguments.binding import Binding
+from tegula.arguments.dispatch import Dispatcher, present_state
+from tegula.arguments.parameters import parameters_of
+from tegula.arguments.placement import place
+from tegula.backends.interface import OPTION_NAMES, Options
+from tegula.compiler import CompiledKernel
+from tegula.errors import ArgumentError, CompilationError
+from tegula.frontend.dependencies import Dependencies, Watch
+from tegula.frontend.signature import show_argument
 from tegula.language.source import SourceFunction
-from tegula.runtime.binding import Binding, parameter_rules, specialization_key
-from tegula.runtime.grids import resolve_grid
-from tegula.runtime.interception import interceptor
-from tegula.runtime.placement import place
+from tegula.runtime.interface import KernelInterface
+from tegula.runtime.plan import LaunchPlan
+from tegula.runtime.variants import Variants
 
-_OPTION_NAMES = frozenset(option.name for option in dataclasses.fields(Options))
+_DEFAULT_OPTIONS = Options()
 
 
-class JITFunction(SourceFunction):
-    """A kernel. `kernel[grid](*args)` compiles it for those arguments if need be, and launches it."""
+class JITFunction(SourceFunction, KernelInterface[Any]):
+    """A kernel. `kernel[grid](*args)` compiles it for those arguments if need be, and launches it.
+
+    `repr(specialization)` names each variant, and `launch_metadata(grid, metadata, arguments)` adds to
+    what launch hooks are told. Every helper is inlined, so `noinline` changes nothing.
+    """
 
     def __init__(
         self,
         fn: Callable[..., Any],
+        version: Any = None,
         do_not_specialize: Iterable[int | str] | None = None,
         do_not_specialize_on_alignment: Iterable[int | str] | None = None,
         debug: bool | None = None,
+        noinline: bool | None = None,
+        repr: Callable[[Any], str] | None = None,
+        launch_metadata: Callable[..., Mapping[str, Any]] | None = None,
     ) -> None:
         super().__init__(fn)
+        self.module = self.fn.__module__
+        self.version = version
+        self.do_not_specialize = list(do_not_specialize or ())
+        self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
         self.debug = debug
-        self._rules = parameter_rules(
-            self, list(do_not_specialize or ()), list(do_not_specialize_on_alignment or ())
+        self.noinline = noinline
+        self._repr = repr
+        self.launch_metadata = launch_metadata
+        self.params = parameters_of(self, self.do_not_specialize, self.do_not_specialize_on_alignment)
+        self.constexprs = [parameter.num for parameter in self.params if parameter.is_constexpr]
+        self.starting_line_number = self.first_line
+        self.raw_src = self.lines
+        self.used_global_vals: dict[Any, Any] = {}
+        self.hash: str | None = None
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        """Makes all that is not pickled."""
+        self.__globals__ = self.fn.__globals__
+        self._hash_lock = threading.RLock()
+        self._dependencies: Dependencies | None = None
+        self._kernels = Variants(self)
+        self.pre_run_hooks: list[Callable[..., Any]] = []
+        kinds = [parameter.kind for parameter in self.signature.parameters.values()]
+        self._is_plain = all(kind == kind.POSITIONAL_OR_KEYWORD for kind in kinds)
+        self._dispatcher = Dispatcher(
+            self.arg_names,
+            self._miss,
+            by_value=[parameter.name for parameter in self.params if parameter.is_constexpr],
+            defaults={
+                parameter.name: parameter.default for parameter in self.params if parameter.has_default
+            },
         )
-        self._compiled: dict[Any, tuple[CompiledKernel, Dependencies]] = {}
 
     def __repr__(self) -> str:
-        return f"JITFunction({self.fn.__module__}:{self.fn.__qualname__})"
+        return f"JITFunction({self.__module__}:{self.__qualname__})"
+
+    def __reduce__(self) -> Any:
+        import pickle
+
+        from tegula.runtime.pickling import dumps
+
+        return pickle.loads, (dumps(self),)
+
+    def __deepcopy__(self, memo: Any) -> JITFunction:
+        return self  # As for any function.
+
+    def repr(self, specialization: Any) -> str:
+        return self.__name__ if self._repr is None else self._repr(specialization)
+
+    @property
+    def src(self) -> str:
+        """The text from `def` on. Assigning to it changes what is compiled from then on."""
+        return textwrap.dedent("".join(self.lines[self.tree.lineno - self.first_line :]))
+
+    @src.setter
+    def src(self, text: str) -> None:
+        self._unsafe_update_src(text)
+
+    def _unsafe_update_src(self, new_src: str) -> None:
+        try:
+            statements = ast.parse(textwrap.dedent(new_src)).body
+        except (SyntaxError, ValueError) as error:
+            raise CompilationError(f"the new source of {self.__name__} is not Python: {error}") from None
+        if len(statements) != 1 or not isinstance(statements[0], ast.FunctionDef):
+            raise CompilationError(f"the new source of {self.__name__} must be one `def`")
+        names = [node.arg for node in ast.walk(statements[0].args) if isinstance(node, ast.arg)]
+        if sorted(names) != sorted(self.arg_names):
+            raise CompilationError(f"the new source of {self.__name__} must keep its parameters")
+        self.first_line = self.tree.lineno
+        self.lines = textwrap.dedent(new_src).splitlines(keepends=True)
+        del self.tree
+
+    def parse(self) -> ast.Module:
+        return ast.parse(self.src)
+
+    @property
+    def cache_key(self) -> str:
+        """A digest of the source and all that it reaches, whatever file and line they are at."""
+        if self.fn is not None and (self._dependencies is None or self._dependencies.changed()):
+            self._dependencies = Dependencies(self)
+            self.hash = self._dependencies.portable_digest
+        return str(self.hash)
+
+    def add_pre_run_hook(self, hook: Callable[..., Any]) -> None:
+        """`hook(*args, **kwargs)` is called before every launch and warm-up."""
+        if not callable(hook):
+            raise TypeError(f"a hook must be callable, but is {hook!r}")
+        self.pre_run_hooks.append(hook)
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
-        if (handler := interceptor.get()) is not None:
-            return functools.partial(handler, self, grid)
-        return functools.partial(self.run, grid=grid, warmup=False)
+        return self._dispatcher.bind(grid)
 
-    def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> CompiledKernel:
-        """Compiles for these arguments, and launches nothing."""
-        return self.run(*args, grid=grid, warmup=True, **kwargs)
+    def run(self, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if warmup or self._is_intercepted():
+            return self._run(grid, args, kwargs, warmup)
+        return self._dispatcher.call(grid, *args, **kwargs)
 
-    def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> CompiledKernel:
-        options = {name: kwargs[name] for name in sorted(_OPTION_NAMES & kwargs.keys())}
-        options["debug"] = bool(options.get("debug") or self.debug or settings.debug)
-        arguments = self._name_arguments(args, kwargs)
-        binding = Binding(self.__name__)
-        for rule in self._rules:
-            binding.add(rule, arguments[rule.name])
-        binding.mark_overlaps()
-        placement = place(self.__name__, binding.buffers())
-        kernel = self._kernel_for(binding, placement.target, options)
-        if warmup:
+    def _is_intercepted(self) -> bool:
+        """Whether a subclass or a patch has replaced `run`, and so must see every launch."""
+        return "run" in vars(self) or type(self).run is not _RUN
+
+    def _miss(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_intercepted():
+            return self.run(*args, grid=grid, warmup=False, **kwargs)
+        return self._run(grid, args, kwargs, warmup=False)
+
+    def _run(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], warmup: bool) -> Any:
+        for hook in self.pre_run_hooks:
+            hook(*args, **kwargs)
+        state = present_state()
+        plan = self.plan(*args, **kwargs)
+        wanted = plan._binding.signature, plan.target, plan.options
+        variant = self._kernels.find(*wanted)
+        kernel = (
+            variant.kernel
+            if variant
+            else self._kernels.compile(wanted[0], plan._placement, plan.options, warmup)
+        )
+        if warmup or kernel is None:
             return kernel
-
-        sizes = resolve_grid(grid, self.__name__, {**kwargs, **arguments})
-        for parameter, value in zip(kernel.metadata.parameters, binding.values, strict=True):
-            if parameter.written and isinstance(value, Buffer) and value.readonly:
-                raise ArgumentError(
-                    f"argument `{parameter.name}` of {self.__name__} is read-only, but the kernel writes it"
-                )
-        if 0 not in sizes:
-            kernel._launcher(sizes, binding.values, placement.stream)
+        plan._launch(kernel, grid)
+        if self._is_plain and (variant := variant or self._kernels.find(*wanted)):
+            own = vars(self)
+            unchanged = Watch(own, "debug", self.debug), Watch(own, "run"), Watch(type(self), "run", _RUN)
+            hooked = Watch(own, "pre_run_hooks", self.pre_run_hooks), Watch(self.pre_run_hooks)
+            watches = *state, *unchanged, *hooked, *variant.dependencies.watches
+            self._dispatcher.remember_launch(
+                args, kwargs, variant.kernel, plan._binding, plan._placement, watches
+            )
         return kernel
 
-    def _name_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def plan(self, /, *args: Any, **kwargs: Any) -> LaunchPlan:
+        """Works out a launch's target, arrays and specialisation. It compiles and runs nothing."""
+        chosen = {name: value for name, value in kwargs.items() if name in OPTION_NAMES}
+        arguments = self._name_arguments(args, kwargs)
+        if "debug" in arguments:
+            chosen.pop("debug", None)
+        if self.debug or settings.debug:
+            chosen["debug"] = True
+        binding = Binding(self.__name__)
+        for parameter in self.params:
+            binding.add(parameter, arguments[parameter.name])
+        binding.mark_overlaps()
+        options = Options.parse(chosen) if chosen else _DEFAULT_OPTIONS
+        return LaunchPlan(self, arguments, kwargs, binding, place(self.__name__, binding.buffers()), options)
+
+    def _name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         own = {
             name: value
             for name, value in kwargs.items()
-            if name in self.arg_names or name not in _OPTION_NAMES
+            if name in self.arg_names or name not in OPTION_NAMES
         }
+        if any(
+            each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            for each in self.signature.parameters.values()
+        ):
+            raise ArgumentError(f"cannot launch {self.__name__}: a kernel cannot take *args or **kwargs")
         try:
-            self.signature.bind_partial(
-                *args, **own
-            )  # An unknown name explains a missing one, so it comes first.
             bound = self.signature.bind(*args, **own)
         except TypeError as error:
+            # An unknown name explains a missing one, so it comes first.
+            unknown = [f"it has no parameter `{name}`" for name in own if name not in self.arg_names]
+            problem = unknown[0] if unknown else error
             raise ArgumentError(
-                f"cannot launch {self.__name__}({', '.join(self.arg_names)}): {error}"
+                f"cannot launch {self.__name__}({', '.join(self.arg_names)}): {problem}"
             ) from None
-        if len(self._rules) != len(self.arg_names):
-            raise ArgumentError(f"cannot launch {self.__name__}: a kernel cannot take *args or **kwargs")
         bound.apply_defaults()
         return bound.arguments
 
-    def _kernel_for(self, binding: Binding, target: str, options: dict[str, Any]) -> CompiledKernel:
-        key = target, settings.cpu_features, specialization_key((*binding.signature.values(), options))
-        try:
-            found = self._compiled.get(key)
-        except TypeError as error:
-            raise ArgumentError(
-                f"a constexpr argument of {self.__name__} cannot be compiled in: {error}"
-            ) from None
-        if found is None or found[1].changed():
-            dependencies = Dependencies(self, binding.signature)
-            found = self._compiled[key] = (
-                compile(ASTSource(self, binding.signature), target, options),
-                dependencies,
-            )
-        return found[0]
+    def preload(self, specialization_data: str | bytes) -> CompiledKernel:
+        """Compiles the variant that a compile hook was once given as `compile["specialization_data"]`."""
+        kernel: CompiledKernel = self._kernels.preload(specialization_data)
+        return kernel
+
+    def specialize(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
+        """The variant for these arguments. Launching it never compiles, and refuses what does not fit."""
+        return self.plan(*map(MockTensor.wrap_dtype, args), **kwargs).compile()
+
+    @property
+    def overloads(self) -> dict[str, CompiledKernel]:
+        """The variants that this process has used, each under a description of what it is for."""
+        found = {}
+        for kernel in self._kernels.kernels():
+            parts = [f"{name}: {show_argument(each)}" for name, each in kernel.signature.items()]
+            options = vars(kernel.metadata.options).items()
+            parts += [
+                f"{name}={value}" for name, value in options if value != getattr(_DEFAULT_OPTIONS, name)
+            ]
+            found[f"{kernel.metadata.target}({', '.join(parts)})"] = kernel
+        return found
+
+    def clear_cache(self) -> None:
+        """Forgets the variants in memory. The disk cache keeps them."""
+        self._dispatcher.forget()
+        self._kernels.clear()
+
+
+def _for_each_variant(name: str) -> None:
+    def inspect_all(self: JITFunction) -> dict[str, Any]:
+        return {key: getattr(kernel, name)() for key, kernel in self.overloads.items()}
+
+    inspect_all.__name__ = name
+    inspect_all.__doc__ = f"`CompiledKernel.{name}` for each of `overloads`."
+    setattr(JITFunction, name, inspect_all)
+
+
+for _name in vars(CompiledKernel.__base__):
+    if _name.startswith(("inspect_", "get_")):
+        _for_each_variant(_name)
+
+_RUN = JITFunction.run
 
 
 @overload
-def jit(fn: Callable[..., Any], /) -> JITFunction: ...
+def jit(fn: Callable[..., Any], /, **options: Any) -> JITFunction: ...
 @overload
 def jit(**options: Any) -> Callable[[Callable[..., Any]], JITFunction]: ...
 def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from tegula.arguments.dlpack import CUDA_DEVICE_TYPES, HOST_DEVICE_TYPES, read_capsule
 from tegula.backends.interface import Buffer
-from tegula.runtime.dlpack import CUDA_DEVICE_TYPES, HOST_DEVICE_TYPES, read_capsule
 
 _DTYPES = {
     "bool": "u1",
@@ -27,7 +28,7 @@ class Unusable(Exception):
     """Why an argument cannot be passed. The caller adds its name."""
 
 
-def _element_type(name: str) -> str:
+def element_type(name: str) -> str:
     if name not in _DTYPES:
         raise Unusable(f"has elements of type {name}, which kernels do not have")
     return _DTYPES[name]
@@ -41,15 +42,19 @@ def _extent(
     if address % size:
         raise Unusable(f"is not aligned to its {size}-byte elements")
     if byte_strides is None:
-        return address, address + size * int(np.prod(shape))
+        return address, address + size * math.prod(shape)
+    if any(stride % size for count, stride in zip(shape, byte_strides, strict=True) if count > 1):
+        raise Unusable(f"has strides that are not multiples of its {size}-byte elements")
     reaches = [(count - 1) * stride for count, stride in zip(shape, byte_strides, strict=True)]
     return address + sum(r for r in reaches if r < 0), address + sum(r for r in reaches if r > 0) + size
 
 
 def _from_numpy(array: np.ndarray) -> Buffer:
+    if hasattr(array, "mask"):
+        raise Unusable("is a masked array, whose mask a kernel cannot see: pass `.data` or `.filled()`")
     if not array.dtype.isnative:
         raise Unusable("is byte-swapped: convert it with .astype(array.dtype.newbyteorder('='))")
-    dtype, address = _element_type(array.dtype.name), array.ctypes.data
+    dtype, address = element_type(array.dtype.name), array.ctypes.data
     extent = storage = _extent(address, array.shape, array.strides, array.itemsize)
     base: Any = array
     while (base := getattr(base, "base", None)) is not None:
@@ -63,10 +68,16 @@ def _from_torch(tensor: Any) -> Buffer:
     torch = sys.modules["torch"]
     if tensor.device.type not in ("cpu", "cuda"):
         raise Unusable(f"is on the device {tensor.device}, where kernels cannot run")
-    if tensor.layout != torch.strided or tensor.is_neg():
-        raise Unusable("is a sparse or lazily negated tensor, whose memory does not hold its values")
-    dtype, size = _element_type(str(tensor.dtype).removeprefix("torch.")), tensor.element_size()
-    address, storage = tensor.data_ptr(), tensor.untyped_storage()
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+        raise Unusable("is a sparse, nested or lazily negated tensor, whose memory does not hold its values")
+    dtype, size = element_type(str(tensor.dtype).removeprefix("torch.")), tensor.element_size()
+    try:
+        storage = tensor.untyped_storage()
+        address = tensor.data_ptr() if storage.device.type != "meta" else 0
+    except RuntimeError as error:
+        raise Unusable(f"is a tensor with no memory of its own ({error})") from None
+    if not address and tensor.numel():
+        raise Unusable("is a tensor with no memory of its own")
     extent = _extent(address, tensor.shape, [stride * size for stride in tensor.stride()], size)
     bounds = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
     if not tensor.is_cuda:
@@ -89,7 +100,7 @@ def _from_cuda_array_interface(array: Any) -> Buffer:
     extent = _extent(address, interface["shape"], interface.get("strides"), dtype.itemsize)
     device = device_of_pointer(address)
     return Buffer(
-        address, _element_type(dtype.name), device, extent, extent, readonly, array, interface.get("stream")
+        address, element_type(dtype.name), device, extent, extent, readonly, array, interface.get("stream")
     )
 
 
@@ -106,7 +117,7 @@ def _from_dlpack(array: Any) -> Buffer:
         raise Unusable(f"refused to share its memory: {error}") from None
     view = read_capsule(capsule)
     dtype, extent = (
-        _element_type(view.dtype),
+        element_type(view.dtype),
         _extent(view.address, view.shape, view.byte_strides, view.itemsize),
     )
     device = ordinal if kind in CUDA_DEVICE_TYPES else None
@@ -115,6 +126,8 @@ def _from_dlpack(array: Any) -> Buffer:
 
 def as_buffer(value: Any) -> Buffer | None:
     """None if `value` is no array."""
+    if isinstance(value, Buffer):
+        return value
     if isinstance(value, np.ndarray):
         return _from_numpy(value)
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tegula import settings
+from tegula.backends import plugins
 from tegula.backends.interface import Buffer
 from tegula.errors import ArgumentError, SettingError
 
@@ -15,20 +16,34 @@ _FORCED_TARGETS = ("cpu", "interpret", "cuda", "sim:sm_80", "sim:sm_90")
 class Placement(NamedTuple):
     target: str
     stream: int | None = None
+    device: int | None = None
+    """The GPU that holds the arrays. None for the host, and for the current GPU."""
 
 
 def _where(buffer: Buffer) -> str:
     return "the host" if buffer.device is None else f"GPU {buffer.device}"
 
 
-def place(kernel_name: str, buffers: Iterable[tuple[str, Buffer]]) -> Placement:
-    """Where the arrays live, unless `settings.target` says otherwise."""
+def _is_gpu(target: str | None) -> bool:
+    return target is not None and target.startswith(("cuda", "sim:"))
+
+
+def place(kernel_name: str, buffers: Iterable[tuple[str, Buffer]], compiled_for: str = "") -> Placement:
+    """Where the arrays live, unless `settings.target`, or the target of a compiled kernel, says otherwise."""
     forced = settings.target
-    if forced is not None and forced not in _FORCED_TARGETS:
+    if forced is not None and forced not in _FORCED_TARGETS and forced not in plugins():
         raise SettingError(f"TEGULA_TARGET must be one of {', '.join(_FORCED_TARGETS)}, but is {forced!r}")
     named = list(buffers)
+    if compiled_for and not compiled_for.startswith("cuda"):
+        forced = compiled_for
+    elif compiled_for and not _is_gpu(forced):
+        if name := next((name for name, buffer in named if buffer.device is None), None):
+            raise ArgumentError(
+                f"argument `{name}` of {kernel_name} is on the host, but the target is {compiled_for}"
+            )
+        forced = "cuda"
     # A forced GPU target copies host arrays in, so only then may they mix with device arrays.
-    copies = forced is not None and forced not in ("cpu", "interpret")
+    copies = _is_gpu(forced)
     resident = [pair for pair in named if not copies or pair[1].device is not None]
     for name, buffer in resident[1:]:
         if buffer.device != resident[0][1].device:
@@ -48,4 +63,4 @@ def place(kernel_name: str, buffers: Iterable[tuple[str, Buffer]]) -> Placement:
 
     stream = next((buffer.stream for _, buffer in resident if buffer.stream is not None), None)
     simulated = forced.partition(":")[2] if forced else ""
-    return Placement(target_of_device(device, simulated), stream)
+    return Placement(target_of_device(device, simulated), stream, device)

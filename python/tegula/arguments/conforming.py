@@ -1,0 +1,114 @@
+"""Binds arguments to a kernel that is already compiled, and refuses any that break what it assumes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tegula.arguments.adapters import adapt
+from tegula.arguments.binding import (
+    Binding,
+    Value,
+    as_number,
+    as_value,
+    is_large,
+    occupies_memory,
+    specialization_key,
+)
+from tegula.arguments.buffers import Unusable
+from tegula.backends.interface import Buffer, Metadata
+from tegula.errors import ArgumentError
+from tegula.frontend.signature import Argument, Constant, Group, Runtime, Signature, runtime_arguments
+from tegula.language import dtypes
+from tegula.language.constants import unwrap
+
+
+def positional_names(signature: Signature, count: int, keywords: Mapping[str, Any]) -> list[str]:
+    """The parameters that `count` positional arguments are for: all in order, or all but the constants."""
+    every = list(signature)
+    passed = [name for name in every if not isinstance(signature[name], Constant)]
+    missing = [name for name in passed if name not in every[:count] and name not in keywords]
+    return passed if missing and count <= len(passed) else every
+
+
+def name_arguments(
+    kernel_name: str, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Every argument by name. A constant that is left out has the value that was compiled in."""
+    names = positional_names(signature, len(args), kwargs)
+    given = dict(zip(names, args, strict=False))
+    problems = [f"it takes {len(names)} arguments, but got {len(args)}"] if len(args) > len(names) else []
+    problems += [f"it has no parameter `{name}`" for name in kwargs if name not in signature]
+    problems += [f"`{name}` is given twice" for name in kwargs if name in given]
+    given = {name: each.value for name, each in signature.items() if isinstance(each, Constant)} | given
+    given |= kwargs
+    problems += [f"`{name}` is missing" for name in signature if name not in given]
+    if problems:
+        raise ArgumentError(f"cannot launch {kernel_name}({', '.join(signature)}): {problems[0]}")
+    return {name: given[name] for name in signature}
+
+
+def conform(
+    metadata: Metadata, signature: Signature, arguments: Mapping[str, Any], check_size: bool = True
+) -> Binding:
+    """`check_size` refuses arrays of 2**31 elements, unless the kernel was specialised on one."""
+    binding = Binding(metadata.name, dict(signature))
+    for name, expected in signature.items():
+        _add(binding, name, expected, arguments[name])
+    facts = dict(runtime_arguments(signature))
+    arrays = [pair for pair in binding.buffers() if occupies_memory(pair[1])]
+    if check_size and not any(fact.is_large for fact in facts.values()):
+        for name, array in arrays:
+            if is_large(array):
+                raise binding.refuse(name, "spans 2**31 elements, but the kernel was compiled for fewer")
+
+    written = {each.name for each in metadata.parameters if each.written or not metadata.effects_known}
+    for (name, array), (other, second) in itertools.combinations(arrays, 2):
+        groups = {facts[name].alias_group, facts[other].alias_group}
+        overlap = array.extent[0] < second.extent[1] and second.extent[0] < array.extent[1]
+        if overlap and len(groups - {None}) == 2 and written & {name, other}:
+            raise binding.refuse(other, f"overlaps `{name}`, but the kernel was compiled for separate arrays")
+    return binding
+
+
+def _add(binding: Binding, name: str, expected: Argument, given: Any) -> None:
+    if isinstance(expected, Constant):
+        if not _is_same_constant(expected.value, unwrap(given)):
+            raise binding.refuse(name, f"is {given!r}, but the kernel was compiled for {expected.value!r}")
+        return
+    try:
+        given = adapt(given)
+        if isinstance(expected, Group):
+            if not isinstance(given, tuple) or isinstance(given, Buffer) or len(given) != len(expected.items):
+                raise Unusable(f"must be a tuple of {len(expected.items)}, as the kernel was compiled for")
+            for index, (item, value) in enumerate(zip(expected.items, given, strict=True)):
+                _add(binding, f"{name}[{index}]", item, value)
+        else:
+            binding.values.append(_conform_value(expected, given))
+            binding.names.append(name)
+    except Unusable as reason:
+        raise binding.refuse(name, reason) from None
+
+
+def _is_same_constant(expected: Any, given: Any) -> bool:
+    if hasattr(given, "__dlpack__") and not isinstance(given, type):
+        return False
+    return bool(expected == given) or specialization_key(expected) == specialization_key(given)
+
+
+def _conform_value(expected: Runtime, given: Any) -> Value:
+    dtype = dtypes.parse_type(expected.type)
+    value = 0 if given is None and dtype.is_ptr() else as_value(given)
+    if isinstance(value, Buffer):
+        if not isinstance(dtype, dtypes.pointer_type) or dtype.element_ty != dtypes.parse_type(value.dtype):
+            raise Unusable(f"is an array of {value.dtype}, but the kernel was compiled for {expected.type}")
+        if value.address % expected.divisibility and occupies_memory(value):
+            raise Unusable(f"is not aligned to {expected.divisibility} bytes, as the kernel was compiled for")
+        return value
+    number = as_number(value, dtype)
+    if expected.is_one and number != 1:
+        raise Unusable(f"is {number}, but the kernel was compiled for 1")
+    if expected.divisibility > 1 and number % expected.divisibility:
+        raise Unusable(f"is {number}, but the kernel was compiled for multiples of {expected.divisibility}")
+    return number

@@ -1,0 +1,143 @@
+"""Runs a source through the front end, the shared passes and a back end's stages. This loads MLIR."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import tempfile
+import time
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tegula import hooks, ir, passes, settings
+from tegula.analysis.effects import ANYWHERE, EffectsAnalysis
+from tegula.backends.interface import Artifact, Metadata, Parameter
+from tegula.compiler import ir_files
+from tegula.compiler.ir_files import IRSource
+from tegula.errors import CompilationError, InternalError, SettingError, TegulaError
+from tegula.frontend.signature import runtime_arguments
+from tegula.language import dtypes
+
+if TYPE_CHECKING:
+    from tegula.compiler.driver import Request
+
+_TEXT_STAGES = ("llvm", "ptx")
+
+
+def run_pipeline(
+    request: Request, durations: list[tuple[str, int]]
+) -> tuple[Metadata, dict[str, str | bytes]]:
+    source, target = request.source, request.backend.target
+    stages = dict(request.backend.stages())
+    hooks.edit_stages(stages, target, request.options)
+    names = ["tile", *stages]
+    files = [source.path] if isinstance(source, IRSource) else []
+    for path in files + ([Path(request.options.ir_override)] if request.options.ir_override else []):
+        ir_files.check_stage(path, target, names)
+
+    artifacts: dict[str, str | bytes] = {}
+    current: Artifact = None
+    metadata = Metadata(source.name, target, request.options)
+    stage = source.ext
+    with ir.context():
+        try:
+            for stage in names[names.index(source.ext) :]:
+                start = time.perf_counter_ns()
+                if stage == source.ext:
+                    current = _first_stage(request)
+                else:
+                    current = stages[stage](current, metadata)
+                    durations.append((stage, (time.perf_counter_ns() - start) // 1000))
+                if stage in request.overrides:
+                    files.append(request.overrides[stage])
+                    content = ir_files.read_stage(files[-1])
+                    current = content if isinstance(current, (str, bytes)) else ir.parse_module(str(content))
+                if stage == settings.ir_locations:
+                    current = _relocate(current, request, stage)
+                if stage == source.ext:
+                    metadata = _describe(current, request, stage)
+                artifacts[stage] = current if isinstance(current, (str, bytes)) else ir.print_module(current)
+        except TegulaError:
+            raise
+        except Exception as error:
+            if files:
+                raise CompilationError(
+                    f"the IR in {files[-1]} failed at the `{stage}` stage: {error}"
+                ) from None
+            if hooks.edit_stages:
+                raise  # It may well be the hook's own.
+            raise _internal_error(request, stage, artifacts) from error
+    return metadata, artifacts
+
+
+def _first_stage(request: Request) -> Artifact:
+    source = request.source
+    if not isinstance(source, IRSource):
+        module = source.build(request.backend.target, request.options)
+    elif isinstance(source.src, bytes) or source.ext in _TEXT_STAGES:
+        return source.src
+    else:
+        module = ir.parse_module(source.src)
+    if source.ext == "tile":
+        passes.prepare(module)
+    return module
+
+
+def _relocate(module: Artifact, request: Request, stage: str) -> Artifact:
+    """The same module, with each operation located at its own line in a file."""
+    if isinstance(module, (str, bytes)) or request.dump_folder is None:
+        raise SettingError("TEGULA_IR_LOCATIONS must name an MLIR stage, and needs TEGULA_DUMP_DIR")
+    path = ir_files.stage_path(request.dump_folder, request.source.name, f"{stage}.located")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(ir.print_module(module, locations=False), encoding="utf-8")
+    return ir.mlir.Module.parseFile(str(path))
+
+
+def _describe(artifact: Artifact, request: Request, stage: str) -> Metadata:
+    source, target, options = request.source, request.backend.target, request.options
+    if isinstance(source, IRSource) and source.metadata and stage != "tile":
+        return dataclasses.replace(copy.deepcopy(source.metadata), target=target, options=options)
+    kernel = ir.kernel_of(artifact)
+    passed = (
+        ir_files.parameters_of(kernel) if isinstance(source, IRSource) or "tile" in request.overrides else {}
+    )
+    declared: Any = (
+        source.arguments if isinstance(source, IRSource) else source.signature_for(target, options)
+    )
+    expected = dict(runtime_arguments(declared))
+    if isinstance(source, IRSource):
+        expected |= {name: each for name, each in passed.items() if name.startswith("$")}
+    if passed and _storage_types(passed) != _storage_types(expected):
+        raise CompilationError(f"the IR for {source.name} must keep its parameters: {', '.join(expected)}")
+    reads, writes = EffectsAnalysis(kernel).of(kernel)
+    parameters = [
+        Parameter(name, argument.type, position in reads, position in writes)
+        for position, (name, argument) in enumerate(expected.items())
+    ]
+    name = ir.attribute_of(kernel, "sym_name")
+    return Metadata(name, target, options, parameters, effects_known=ANYWHERE not in reads | writes)
+
+
+def _storage_types(parameters: Mapping[str, Any]) -> list[str]:
+    return [dtypes.ir_name(dtypes.parse_type(each.type)) for each in parameters.values()]
+
+
+def _internal_error(request: Request, stage: str, artifacts: Mapping[str, str | bytes]) -> InternalError:
+    source = request.source
+    notes = [f"target: {request.backend.target}", repr(request.options), repr(source.arguments)]
+    notes += [traceback.format_exc(), *([] if isinstance(source, IRSource) else source.fn.lines)]
+    commented = "".join(f"// {line}\n" for note in notes for line in note.splitlines())
+    try:
+        with tempfile.NamedTemporaryFile(
+            "w", encoding="utf-8", prefix="tegula-", suffix=".mlir", delete=False
+        ) as file:
+            file.write(commented + str(artifacts.get("tile", "")))
+        evidence = f"the reproducer {file.name}"
+    except OSError:
+        evidence = "this traceback"
+    return InternalError(
+        f"Tegula failed while making the `{stage}` stage of {source.name}. This is a fault in Tegula, "
+        f"not in your kernel. Please report it, with {evidence}"
+    )

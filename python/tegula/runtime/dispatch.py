@@ -1,0 +1,55 @@
+"""Lets wrappers of a kernel, such as `autotune` and `heuristics`, share its native launch path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from tegula.arguments.dispatch import Dispatcher, present_state
+
+
+class Shortcut:
+    """Stands for a wrapper whose `run` only adds keywords and calls `inner`.
+
+    The keywords are `computed` from the arguments at each launch, or else they are what `remember`
+    was told for a call with the same types, devices, constexprs and values of `key`. Every other
+    call goes to `owner.run`.
+    """
+
+    def __init__(
+        self,
+        owner: Any,
+        inner: Any,
+        key: Collection[str] = (),
+        computed: Mapping[str, Callable[[dict[str, Any]], Any]] | None = None,
+    ) -> None:
+        self._owner = owner
+        self._recipe = inner, key, computed
+        shortcut = getattr(inner, "__dict__", {}).get("_shortcut")
+        below = shortcut._dispatcher if shortcut else getattr(inner, "__dict__", {}).get("_dispatcher")
+
+        def slow(grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+            return owner.run(*args, grid=grid, warmup=False, **kwargs)
+
+        if below is None:
+            self._dispatcher = Dispatcher((), slow)
+        else:
+            by_value = {*below.by_value, *key}
+            self._dispatcher = Dispatcher(
+                below.names, slow, by_value, below.defaults, inner=below, computed=computed
+            )
+        self.bind = self._dispatcher.bind
+        self.forget = self._dispatcher.forget
+
+    def __reduce__(self) -> Any:
+        return Shortcut, (self._owner, *self._recipe)
+
+    def remember(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        added: Mapping[str, Any],
+        notes: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Calls like this one get the keywords `added`, and each sets the attributes `notes` on the owner."""
+        self._dispatcher.remember_keywords(args, kwargs, added, self._owner, notes or {}, present_state())

@@ -1,0 +1,85 @@
+"""A launch that is worked out, but not yet compiled or run."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from tegula.arguments.binding import Binding
+from tegula.arguments.grids import resolve_grid
+from tegula.arguments.placement import Placement
+from tegula.backends.interface import Buffer, Options
+from tegula.compiler import ASTSource, CompiledKernel
+from tegula.compiler.driver import Request
+from tegula.errors import CompilationError
+from tegula.runtime.background import CompileJob
+
+if TYPE_CHECKING:
+    from tegula.runtime.jit import JITFunction
+
+
+class LaunchPlan:
+    def __init__(
+        self,
+        function: JITFunction,
+        arguments: dict[str, Any],
+        keywords: dict[str, Any],
+        binding: Binding,
+        placement: Placement,
+        options: Options,
+    ) -> None:
+        self.function = function
+        self.arguments = arguments
+        """Every parameter's value, by name."""
+        self.options = options
+        self.target, self.stream, self.device = placement
+        self._keywords = keywords
+        self._binding = binding
+        self._placement = placement
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        """The arrays. An item of a tuple is named like `inputs[1]`."""
+        return dict(self._binding.buffers())
+
+    @functools.cached_property
+    def source(self) -> ASTSource:
+        return ASTSource(self.function, self._binding.signature)
+
+    @property
+    def key(self) -> str:
+        """Of the disk cache."""
+        return Request(self.source, self.target, self.options).key
+
+    def is_cached(self) -> bool:
+        """Whether the disk cache holds the kernel."""
+        return Request(self.source, self.target, self.options).cached() is not None
+
+    def job(self) -> CompileJob:
+        return CompileJob(self.source, self.target, self.options)
+
+    def compile(self) -> CompiledKernel:
+        kernel = self.function._kernels.find_or_compile(
+            self._binding.signature, self._placement, self.options
+        )
+        if kernel is None:
+            raise CompilationError(f"a `before_compile` hook refused to compile {self.function.__name__}")
+        return kernel
+
+    def written(self) -> dict[str, Buffer] | None:
+        """The arrays that the kernel may write, or None if it may also write memory that none of them holds."""
+        metadata = self.compile().metadata
+        names = {parameter.name for parameter in metadata.parameters if parameter.written}
+        return (
+            {name: each for name, each in self.buffers.items() if name in names}
+            if metadata.effects_known
+            else None
+        )
+
+    def launch(self, grid: Any) -> CompiledKernel:
+        return self._launch(self.compile(), grid)
+
+    def _launch(self, kernel: CompiledKernel, grid: Any) -> CompiledKernel:
+        sizes = resolve_grid(grid, self.function.__name__, self._keywords | self.arguments)
+        kernel._launch(sizes, self._binding, self._placement, self.arguments)
+        return kernel

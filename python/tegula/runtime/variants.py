@@ -1,0 +1,177 @@
+"""The compiled variants of one jit function in this process."""
+
+from __future__ import annotations
+
+import json
+import sys
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tegula import hooks, settings
+from tegula.arguments.binding import specialization_key
+from tegula.arguments.placement import Placement
+from tegula.backends.interface import Options
+from tegula.compiler import ASTSource, CompiledKernel, compile
+from tegula.compiler.serialization import Opaque, decode_signature, encode_signature
+from tegula.errors import ArgumentError
+from tegula.frontend.dependencies import Dependencies
+from tegula.frontend.signature import Constant, Signature, leaves, show_argument
+from tegula.runtime.background import CompileJob, FutureKernel, active_mode
+
+if TYPE_CHECKING:
+    from tegula.runtime.jit import JITFunction
+
+SPECIALIZATION_VERSION = 1
+
+
+class Variant(NamedTuple):
+    kernel: CompiledKernel
+    dependencies: Dependencies
+
+
+class Variants:
+    def __init__(self, function: JITFunction) -> None:
+        self._function = function
+        self._compiled: dict[Any, Variant] = {}
+
+    def kernels(self) -> list[CompiledKernel]:
+        return [variant.kernel for variant in list(self._compiled.values())]
+
+    def clear(self) -> None:
+        self._compiled.clear()
+
+    def _key(self, signature: Signature, target: str, options: Options) -> Any:
+        ambient = settings.cpu_features, settings.override_dir, settings.dump_dir, settings.ir_locations
+        parts = specialization_key(tuple(signature.values()))
+        return target, options, parts, ambient, tuple(hooks.edit_stages.calls)
+
+    def find(self, signature: Signature, target: str, options: Options) -> Variant | None:
+        try:
+            found = self._compiled.get(self._key(signature, target, options))
+        except TypeError as error:
+            name = next((name for name, each in signature.items() if not _is_hashable(each)), "?")
+            raise ArgumentError(
+                f"argument `{name}` of {self._function.__name__} cannot be a constexpr: {error}"
+            ) from None
+        return None if found is None or found.dependencies.changed() else found
+
+    def find_or_compile(
+        self, signature: Signature, placement: Placement, options: Options
+    ) -> CompiledKernel | None:
+        found = self.find(signature, placement.target, options)
+        return found.kernel if found else self.compile(signature, placement, options, is_warmup=False)
+
+    def compile(self, signature: Signature, placement: Placement, options: Options, is_warmup: bool) -> Any:
+        """The kernel, a `FutureKernel` for a warm-up in the background, or None if a hook says not to."""
+        source, target = ASTSource(self._function, signature), placement.target
+        key, dependencies = self._key(signature, target, options), source.dependencies()
+        if settings.log_recompiles and self._compiled:
+            reasons = "; ".join(self._differences(signature, target, options))
+            print(f"tegula: compiling {self._function.__name__} again: {reasons}", file=sys.stderr)
+        hooked = hooks.before_compile or hooks.after_compile
+        event = self._describe(source, dependencies, placement, options, is_warmup) if hooked else {}
+        if hooks.before_compile(**event):
+            return None
+
+        def finish(kernel: CompiledKernel) -> CompiledKernel:
+            kernel.src, kernel.signature = (
+                source,
+                source.arguments,
+            )  # Another process returns copies of these.
+            self._compiled[key] = Variant(kernel, dependencies)
+            hooks.after_compile(**event)
+            return kernel
+
+        mode = active_mode.get()
+        if mode is None:
+            return finish(compile(source, target, options))
+        job = CompileJob(source, target, options)
+        future: FutureKernel = mode.submit((self._function, key, dependencies.digest), job, finish)
+        return future if is_warmup else future.result()
+
+    def _differences(self, signature: Signature, target: str, options: Options) -> list[str]:
+        """How a variant differs from the nearest one that was compiled."""
+        candidates = []
+        for kernel, dependencies in list(self._compiled.values()):
+            before = {"the target": kernel.metadata.target.partition(":")[0], **vars(kernel.metadata.options)}
+            now = {"the target": target.partition(":")[0], **vars(options)}
+            before |= {f"`{name}`": show_argument(each) for name, each in kernel.signature.items()}
+            now |= {f"`{name}`": show_argument(each) for name, each in signature.items()}
+            changes = [
+                f"{name} was {before[name]}, and is {now[name]}" for name in now if now[name] != before[name]
+            ]
+            for watch in dependencies.watches:
+                if not watch.holds():
+                    what = (
+                        "source" if watch.name == "lines" else f"`{watch.name}`" if watch.name else "a value"
+                    )
+                    changes.append(f"{what} that it reads has changed")
+            candidates.append(changes or ["the architecture, a setting or a hook is different"])
+        return min(reversed(candidates), key=len)
+
+    def _describe(
+        self,
+        source: ASTSource,
+        dependencies: Dependencies,
+        placement: Placement,
+        options: Options,
+        is_warmup: bool,
+    ) -> dict[str, Any]:
+        function = self._function
+        stored = {
+            "version": SPECIALIZATION_VERSION,
+            "name": function.__qualname__,
+            "target": placement.target,
+            "signature": encode_signature(source.arguments),
+            "options": vars(options),
+        }
+        key = f"{dependencies.digest}-{placement.target}-{options}"
+        details = vars(options) | {
+            "key": key,
+            "signature": source.signature,
+            "constants": source.constants,
+            "configs": [
+                {path: [list(fact) for fact in facts.items()] for path, facts in source.attrs.items()}
+            ],
+            "target": placement.target,
+            "device": placement.device,
+            "specialization_data": json.dumps(stored),
+            "is_warmup": is_warmup,
+        }
+        shown = ", ".join(f"{name}: {show_argument(each)}" for name, each in source.arguments.items())
+        return {
+            "key": key,
+            "repr": f"{function.__qualname__}[{placement.target}, num_warps={options.num_warps}]({shown})",
+            "fn": SimpleNamespace(
+                module=function.__module__, name=function.__qualname__, jit_function=function
+            ),
+            "compile": details,
+            "is_manual_warmup": is_warmup,
+            "already_compiled": False,
+        }
+
+    def preload(self, data: str | bytes) -> Any:
+        function = self._function
+        try:
+            stored = json.loads(data)
+            if stored["version"] != SPECIALIZATION_VERSION:
+                raise ValueError(f"it has version {stored['version']}, not {SPECIALIZATION_VERSION}")
+            signature, options = decode_signature(stored["signature"]), Options.parse(stored["options"])
+            if stored["name"] != function.__qualname__ or list(signature) != function.arg_names:
+                raise ValueError(f"it is for {stored['name']}({', '.join(signature)})")
+            for _, leaf in leaves(signature):
+                if isinstance(leaf, Constant) and isinstance(leaf.value, Opaque):
+                    raise ValueError(f"it needs {leaf.value!r}, which no imported module holds")
+            target = str(stored["target"])
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise ArgumentError(f"{function.__name__} cannot preload this specialisation: {error}") from None
+        found = self.find(signature, target, options)
+        return found.kernel if found else self.compile(signature, Placement(target), options, is_warmup=True)
+
+
+def _is_hashable(argument: Any) -> bool:
+    try:
+        hash(specialization_key(argument))
+    except TypeError:
+        return False
+    return True
