@@ -57,7 +57,7 @@ def _is_torch_dtype(value: Any) -> bool:
 class MockTensor:
     """Stands for an aligned array that overlaps no other, so that `warmup` needs no memory.
 
-    `device` is "cpu", "cuda" or "cuda:1". By default it is PyTorch's current GPU if it has one, else the host.
+    `device` is "cpu", "cuda" or "cuda:1". By default, PyTorch's current GPU or else the host.
     """
 
     def __init__(self, dtype: Any, shape: Sequence[int] | None = None, device: Any = None) -> None:

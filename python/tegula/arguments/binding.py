@@ -163,7 +163,7 @@ def mangle_type(value: Any, specialize: bool = False) -> Any:
 
 
 def specialization_key(value: Any) -> Any:
-    """Hashable, and equal only for arguments that compile alike: 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    """Equal only for arguments that compile alike: 1, 1.0 and True differ, as do 0.0 and -0.0."""
     if isinstance(value, Runtime):
         return value
     if isinstance(value, (tuple, list)):

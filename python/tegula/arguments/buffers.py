@@ -22,6 +22,7 @@ _DTYPES = {
     "float32": "fp32",
     "float64": "fp64",
 }
+_NO_MEMORY = "is a tensor with no memory. To trace a launch, wrap it in tegula.frameworks.torch.custom_op"
 
 
 class Unusable(Exception):
@@ -66,6 +67,8 @@ def _from_numpy(array: np.ndarray) -> Buffer:
 
 def _from_torch(tensor: Any) -> Buffer:
     torch = sys.modules["torch"]
+    if tensor.device.type == "meta":
+        raise Unusable(_NO_MEMORY)
     if tensor.device.type not in ("cpu", "cuda"):
         raise Unusable(f"is on the device {tensor.device}, where kernels cannot run")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
@@ -75,9 +78,9 @@ def _from_torch(tensor: Any) -> Buffer:
         storage = tensor.untyped_storage()
         address = tensor.data_ptr() if storage.device.type != "meta" else 0
     except RuntimeError as error:
-        raise Unusable(f"is a tensor with no memory of its own ({error})") from None
+        raise Unusable(f"{_NO_MEMORY} ({error})") from None
     if not address and tensor.numel():
-        raise Unusable("is a tensor with no memory of its own")
+        raise Unusable(_NO_MEMORY)
     extent = _extent(address, tensor.shape, [stride * size for stride in tensor.stride()], size)
     bounds = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
     if not tensor.is_cuda:

@@ -35,6 +35,8 @@ class Options:
     launch_cooperative_grid: bool = False
     extern_libs: tuple[tuple[str, str], ...] = ()
     debug: bool = False
+    assertions: bool = False
+    """Keeps `device_assert`, without the other checks of `debug`."""
     ptx_options: str | None = None
     """More flags for ptxas."""
     default_dot_input_precision: str = "tf32"
@@ -58,7 +60,7 @@ class Options:
             raise SettingError(
                 f"default_dot_input_precision must be one of {', '.join(precisions)}, but is {precision!r}"
             )
-        for name in chosen.keys() & {"enable_fp_fusion", "launch_cooperative_grid", "debug"}:
+        for name in chosen.keys() & {"enable_fp_fusion", "launch_cooperative_grid", "debug", "assertions"}:
             chosen[name] = bool(chosen[name])
         for name in chosen.keys() & {"ptx_options", "ir_override"}:
             chosen[name] = str(chosen[name])

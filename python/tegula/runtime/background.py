@@ -32,7 +32,7 @@ class CompileJob:
                 setattr(settings, name, value)
         if self.source.hash() != self.digest:
             raise CompilationError(
-                f"{self.source.name} reads a value or module that is different where it was sent to be compiled"
+                f"{self.source.name} reads a value or module that differs in the process that compiles it"
             )
         return compile(self.source, self.target, self.options)
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from tegula.arguments.dispatch import Dispatcher, present_state
+from tegula.runtime.interception import interceptor
 
 
 class Shortcut:
@@ -38,11 +40,16 @@ class Shortcut:
             self._dispatcher = Dispatcher(
                 below.names, slow, by_value, below.defaults, inner=below, computed=computed
             )
-        self.bind = self._dispatcher.bind
         self.forget = self._dispatcher.forget
 
     def __reduce__(self) -> Any:
         return Shortcut, (self._owner, *self._recipe)
+
+    def bind(self, grid: Any) -> Callable[..., Any]:
+        """What `owner[grid]` returns."""
+        if (handler := interceptor.get()) is not None:
+            return functools.partial(handler, self._owner, grid)
+        return self._dispatcher.bind(grid)
 
     def remember(
         self,

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from tegula.arguments.adapters import MockTensor
 from tegula.errors import ArgumentError
+from tegula.runtime.interception import interceptor
 
 _Function = TypeVar("_Function")
 
@@ -17,12 +18,18 @@ _Function = TypeVar("_Function")
 class KernelInterface(Generic[_Function]):
     """Anything that is launched as `kernel[grid](*args)`."""
 
+    _dispatcher: Any = None
+
     @abc.abstractmethod
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         """Compiles for these arguments if need be, and launches unless `warmup` is set."""
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return functools.partial(self.run, grid=grid, warmup=False)
+        if (handler := interceptor.get()) is not None:
+            return functools.partial(handler, self, grid)
+        if self._dispatcher is None:
+            return functools.partial(self.run, grid=grid, warmup=False)
+        return self._dispatcher.bind(grid)
 
     def warmup(self, *args: Any, grid: Any = None, **kwargs: Any) -> Any:
         """Compiles, and launches nothing. A NumPy or PyTorch dtype stands for an array of it."""

@@ -137,9 +137,6 @@ class JITFunction(SourceFunction, KernelInterface[Any]):
             raise TypeError(f"a hook must be callable, but is {hook!r}")
         self.pre_run_hooks.append(hook)
 
-    def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
-        return self._dispatcher.bind(grid)
-
     def run(self, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if warmup or self._is_intercepted():
             return self._run(grid, args, kwargs, warmup)

@@ -67,7 +67,7 @@ class LaunchPlan:
         return kernel
 
     def written(self) -> dict[str, Buffer] | None:
-        """The arrays that the kernel may write, or None if it may also write memory that none of them holds."""
+        """The arrays that the kernel may write, or None if it may also write other memory."""
         metadata = self.compile().metadata
         names = {parameter.name for parameter in metadata.parameters if parameter.written}
         return (
