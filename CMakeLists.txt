@@ -35,3 +35,4 @@ endfunction()
 
 add_subdirectory(lib/Dialect)
 add_subdirectory(lib/Target)
+add_subdirectory(lib/Runtime)

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from tegula import ir
 from tegula.passes.flatten_combiners import flatten_combiners
 from tegula.passes.fuse_accumulators import fuse_accumulators
+from tegula.passes.scalarize_pointers import scalarize_pointers
 from tegula.passes.simplify import hoist_invariants, simplify
 
 PASSES: dict[str, Callable[[ir.Module], None]] = {
     "flatten-combiners": flatten_combiners,
     "fuse-accumulators": fuse_accumulators,
     "hoist-invariants": hoist_invariants,
+    "scalarize-pointers": scalarize_pointers,
     "simplify": simplify,
 }
 

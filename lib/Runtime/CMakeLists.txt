@@ -1,0 +1,7 @@
+find_package(Threads REQUIRED)
+
+tegula_python_module(_runtime
+  Bindings.cpp
+  Pool.cpp
+  ThreadCount.cpp)
+target_link_libraries(_runtime PRIVATE Threads::Threads)
