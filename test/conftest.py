@@ -6,7 +6,7 @@ import pytest
 
 import tegula
 
-TARGETS = ["interpret"]
+TARGETS = ["interpret", "cpu"]
 
 
 def pytest_addoption(parser):

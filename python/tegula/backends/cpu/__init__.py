@@ -1,1 +1,62 @@
 """Native code for the host CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from tegula import settings
+from tegula.backends import llvm
+from tegula.backends.cpu.machine import Machine, find_machine
+from tegula.backends.interface import Artifact, Backend, Launcher, Metadata, Options, Stage
+from tegula.errors import LaunchError
+
+# The lowering has already vectorised and blocked the loops, so LLVM only tidies up.
+_PIPELINE = (
+    "function(early-cse,simplifycfg,instcombine<no-verify-fixpoint>,loop(loop-rotate),"
+    "loop-mssa(licm<allowspeculation>),early-cse<memssa>,simplifycfg,adce)"
+)
+
+
+class CpuBackend(Backend):
+    def __init__(self, machine: Machine, target: str) -> None:
+        self.machine = machine
+        self.target = target
+
+    def fingerprint(self, options: Options) -> str:
+        return (
+            f"{llvm.load().version()} {self.machine.triple} {self.machine.cpu} {self.machine.feature_string}"
+        )
+
+    def stages(self) -> dict[str, Stage]:
+        from tegula.backends.cpu import lowering
+
+        native, machine = llvm.load(), self.machine.for_llvm()
+
+        def optimise(module: Artifact, metadata: Metadata) -> Artifact:
+            return native.optimize(lowering.lower_to_llvm(module), machine, _PIPELINE, [])
+
+        return {
+            "vector": lambda module, metadata: lowering.lower_to_vectors(module, metadata, self.machine),
+            "llvm": optimise,
+            "object": lambda text, metadata: native.emit(text, machine, False, 2),
+        }
+
+    def derived(self) -> dict[str, Callable[[Mapping[str, str | bytes]], str]]:
+        return {"asm": lambda made: llvm.load().emit(made["llvm"], self.machine.for_llvm(), True, 2).decode()}
+
+    def load(self, metadata: Metadata, artifacts: Mapping[str, str | bytes]) -> Launcher:
+        from tegula.backends.cpu.launcher import CpuLauncher
+
+        if not self.machine.runs_here():
+            raise LaunchError(
+                f"{metadata.name} was compiled for {self.machine.cpu}, which this CPU cannot run"
+            )
+        code = artifacts["object"]
+        assert isinstance(code, bytes)
+        return CpuLauncher(metadata, code)
+
+
+def create_backend(architecture: str) -> Backend:
+    """For this CPU as `settings.cpu_features` narrows it, or for "cpu:avx2" and the like."""
+    target = f"cpu:{architecture}" if architecture else "cpu"
+    return CpuBackend(find_machine(architecture or settings.cpu_features or ""), target)

@@ -1,0 +1,1 @@
+"""What the compiler can tell about addresses."""

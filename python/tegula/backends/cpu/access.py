@@ -1,0 +1,163 @@
+"""Loads and stores of one vector, by the cheapest means that its addresses allow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tegula import ir
+from tegula.backends.cpu.code import Code, byte_size, vector_type, width_of
+from tegula.backends.cpu.lanes import Index, Lanes, Linear, Scattered, Uniform, Varying, dense, steps
+
+
+def active_lanes(code: Code, index: Index, mask: Lanes | None = None) -> ir.Value | None:
+    """`mask` as a vector, less the lanes past the tile's end. None if all lanes are active."""
+    parts = [] if mask is None else [dense(code, mask, index.width)]
+    if index.count < index.width:
+        parts.append(code.numbers([lane < index.count for lane in range(index.width)], "i1"))
+    return code.all_of(parts) if parts else None
+
+
+def _reversed(code: Code, vector: Any) -> Any:
+    return vector and code.shuffle(vector, vector, range(width_of(vector) - 1, -1, -1))
+
+
+def _has_masked_moves(code: Code, size: int) -> bool:
+    return code.machine.vector_bytes == 64 or (code.machine.vector_bytes == 32 and size >= 4)
+
+
+def _consecutive(code: Code, size: int, mask: Any, move: Callable[[Any], list[ir.Value]]) -> list[ir.Value]:
+    """Where a masked move is emulated lane by lane, full vectors go around it."""
+    if mask is None or _has_masked_moves(code, size) or ir.producer_of(mask).name == "arith.constant":  # type: ignore[union-attr]
+        return move(mask)
+    return code.if_else(code.every_lane(mask), lambda: move(None), lambda: move(mask))
+
+
+def _pointers(code: Code, address: Lanes, width: int, origin: ir.Value | None) -> ir.Value:
+    if isinstance(address, Scattered):
+        return code.step(code.pointer(address.base, origin), address.offsets, f"i{8 * address.scale}")
+    if isinstance(address, Linear):
+        wide = not isinstance(address.stride, int) or abs(address.stride) * width >= 2**31
+        moves = steps(code, address.stride, "i64" if wide else "i32", width)
+        return code.step(code.pointer(address.base, origin), moves, "i8")
+    return code.pointer(dense(code, address, width), origin)
+
+
+def _test_steps(code: Code, address: Scattered | Varying, size: int, width: int) -> tuple[ir.Value, Any, Any]:
+    """The first address, and whether at run time the others follow it in a row, or equal it."""
+    if isinstance(address, Scattered) and address.scale == size:
+        numbers, step, head = address.offsets, 1, code.lane(address.offsets, 0)
+        first = code.add(address.base, code.mul(code.resize(head, "i64"), size))
+    else:
+        numbers, step = dense(code, address, width), size
+        first = head = code.lane(numbers, 0)
+    distances = code.sub(numbers, code.splat(head, width))
+    in_a_row = code.compare("eq", distances, steps(code, step, ir.element_of(numbers), width))
+    return first, code.every_lane(in_a_row), code.every_lane(code.test("eq", distances, 0))
+
+
+def load(
+    code: Code,
+    address: Lanes,
+    element: str,
+    index: Index,
+    mask: Lanes | None = None,
+    other: Lanes | None = None,
+    origin: ir.Value | None = None,
+) -> Lanes:
+    """With `origin`, addresses are offsets into scratch memory, where reading between lanes is harmless."""
+    size, width = byte_size(element), index.width
+    if isinstance(address, Uniform) and (
+        mask is None or (isinstance(mask, Uniform) and isinstance(other, Uniform))
+    ):
+        pointer = code.pointer(address.value, origin)
+        if mask is None or other is None:
+            return Uniform(code.load(pointer, element))
+        return Uniform(
+            *code.if_else(mask.value, lambda: [code.load(pointer, element)], lambda: [other.value])
+        )  # type: ignore[union-attr]
+
+    active = active_lanes(code, index, mask)
+    fill = None if mask is None or other is None else dense(code, other, width)
+
+    def row(first: ir.Value, lanes: Any = active, rest: Any = fill) -> list[ir.Value]:
+        pointer = code.pointer(first, origin)
+        return _consecutive(
+            code, size, lanes, lambda lanes: [code.load(pointer, element, width, lanes, rest)]
+        )
+
+    def one(first: ir.Value) -> list[ir.Value]:
+        def read() -> ir.Value:
+            return code.splat(code.load(code.pointer(first, origin), element), width)
+
+        if active is None or fill is None:
+            return [read()]
+        return code.if_else(
+            code.any_lane(active), lambda: [code.select(active, read(), fill)], lambda: [fill]
+        )
+
+    def gather() -> list[ir.Value]:
+        return [code.load(_pointers(code, address, width, origin), element, width, active, fill)]
+
+    if isinstance(address, Uniform):
+        return Varying(*one(address.value))
+    if isinstance(address, Linear):
+        stride = address.stride if isinstance(address.stride, int) else None
+        if stride == size:
+            return Varying(*row(address.base, None if origin else active))
+        if stride == -size:
+            last = code.sub(address.base, size * (width - 1))
+            return Varying(_reversed(code, *row(last, _reversed(code, active), _reversed(code, fill))))
+        if origin and stride in (2 * size, 3 * size, 4 * size):
+            spread = stride // size
+            span = code.load(code.pointer(address.base, origin), element, width * spread)
+            return Varying(code.shuffle(span, span, range(0, width * spread, spread)))
+        return Varying(*gather())
+    first, in_a_row, equal = _test_steps(code, address, size, width)
+    return Varying(
+        *code.if_else(in_a_row, lambda: row(first), lambda: code.if_else(equal, lambda: one(first), gather))
+    )
+
+
+def store(
+    code: Code,
+    address: Lanes,
+    value: Lanes,
+    index: Index,
+    mask: Lanes | None = None,
+    origin: ir.Value | None = None,
+) -> None:
+    vector, active = dense(code, value, index.width), active_lanes(code, index, mask)
+    size, width = byte_size(ir.element_of(vector)), index.width
+    if not width:
+        pointer = code.pointer(dense(code, address, 0), origin)
+        code.choose(True if active is None else active, lambda: code.store(pointer, vector))
+        return
+
+    def row(first: ir.Value, values: ir.Value = vector, lanes: Any = active) -> None:
+        pointer = code.pointer(first, origin)
+        _consecutive(code, size, lanes, lambda lanes: code.store(pointer, values, lanes) or [])  # type: ignore[func-returns-value]
+
+    def scatter() -> None:
+        code.store(_pointers(code, address, width, origin), vector, active)
+
+    stride = address.stride if isinstance(address, Linear) and isinstance(address.stride, int) else None
+    if isinstance(address, (Scattered, Varying)):
+        first, in_a_row, _ = _test_steps(code, address, size, width)
+        code.if_else(in_a_row, lambda: row(first), scatter)
+    elif isinstance(address, Uniform) or stride is None:
+        scatter()
+    elif stride == size:
+        row(address.base)
+    elif stride == -size:
+        row(code.sub(address.base, size * (width - 1)), _reversed(code, vector), _reversed(code, active))
+    elif stride == 2 * size and _has_masked_moves(code, size):
+        lanes = code.constant(1, vector_type("i1", width)) if active is None else active
+        picks = [lane // 2 + width * (lane % 2) for lane in range(2 * width)]
+        row(
+            address.base,
+            code.shuffle(vector, vector, picks),
+            code.shuffle(lanes, code.constant(0, lanes.type), picks),
+        )
+    else:
+        scatter()

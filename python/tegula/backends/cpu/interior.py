@@ -1,0 +1,171 @@
+"""The run-time test for a tile's interior, where every mask is true and no index wraps around.
+
+It bounds each integer tile by interval arithmetic on scalars, once per nest. If the test passes, the
+nest runs with no masks and with `offsets % n` as plain offsets.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from tegula import ir
+from tegula.analysis.address.strides import REMAINDERS, source_axes
+from tegula.backends.cpu.code import Int
+from tegula.backends.cpu.kernel_state import Kernel
+from tegula.backends.cpu.plan import DIVISIONS
+
+_ACCESSES = {"tile.load": 1, "tile.store": 2}  # The position of the mask.
+_LIMITS = {"i32": 2**31, "i64": 2**61}  # Within these, the bounds themselves cannot overflow.
+
+
+class _Range(NamedTuple):
+    low: Int
+    high: Int
+    conditions: tuple[Any, ...] = ()
+    """The range holds if these do."""
+
+
+class Interior:
+    def __init__(self, kernel: Kernel, roots: Iterable[ir.Value], store: ir.Operation | None = None) -> None:
+        self._kernel = kernel
+        self._code = kernel.code
+        self._ranges: dict[ir.Value, _Range | None] = {}
+        self._conditions: list[Any] = []
+        self.true_masks: set[ir.Value] = set()
+        self.unwrapped: set[ir.Value] = set()
+        """Remainders and zero extensions that leave their operand's value as it is."""
+        self.is_complete = True
+        """Whether every mask is gone, and every remainder in an address."""
+
+        fused = [ir.producer_of(tile) for tile, _ in kernel.fused_tree(roots) if tile not in kernel.held]
+        for op in {op: None for op in (store, *fused) if op is not None and op.name in _ACCESSES}:
+            if len(op.operands) > _ACCESSES[op.name]:
+                self._assume_true(op.operands[_ACCESSES[op.name]])
+            for tile, _ in kernel.fused_tree([op.operands[0]]):
+                self._assume_unwrapped(tile)
+        self.holds = self._code.all_of(list({id(c): c for c in self._conditions}.values()))
+        """A Python bool, or an i1."""
+
+    def _require(self, conditions: Iterable[Any]) -> bool:
+        """Adds to the test, unless that would make it fail always."""
+        conditions = list(conditions)
+        if any(condition is False for condition in conditions):
+            self.is_complete = False
+            return False
+        self._conditions += conditions
+        return True
+
+    def _assume_true(self, mask: ir.Value) -> None:
+        op = ir.producer_of(mask)
+        if mask in self.true_masks:
+            return
+        if op is None or mask in self._kernel.held:
+            self.is_complete = False
+        elif op.name == "arith.andi" or source_axes(op) is not None:
+            for operand in op.operands:
+                self._assume_true(operand)
+        elif op.name in ("tile.splat", "arith.constant"):
+            truth = (
+                self._kernel.scalars[op.operands[0]]
+                if op.name == "tile.splat"
+                else bool(ir.constant_of(mask))
+            )
+            if self._require([truth]):
+                self.true_masks.add(mask)
+        elif self._require(self._comparison_holds(op)):
+            self.true_masks.add(mask)
+
+    def _comparison_holds(self, op: ir.Operation) -> list[Any]:
+        predicate = ir.predicate_of(op) if op.name == "arith.cmpi" else "eq"
+        if predicate in ("eq", "ne"):
+            return [False]
+        small, large = map(self._range, op.operands if predicate[1] == "l" else reversed(list(op.operands)))
+        if small is None or large is None:
+            return [False]
+        conditions = [self._code.test(f"sl{predicate[2]}", small.high, large.low)]
+        if predicate[0] == "u":
+            conditions.append(self._code.test("sle", 0, small.low))
+        return [*conditions, *small.conditions, *large.conditions]
+
+    def _assume_unwrapped(self, tile: ir.Value) -> None:
+        op = ir.producer_of(tile)
+        if op is None or tile in self.unwrapped:
+            return
+        if op.name in REMAINDERS or (op.name == "arith.extui" and ir.element_of(op.operands[0]) == "i32"):
+            if self._require(self._stays_in_range(op)):
+                self.unwrapped.add(tile)
+                for inner, _ in self._kernel.fused_tree([op.operands[0]]):
+                    self._assume_unwrapped(inner)
+        elif tile in self._kernel.held and ir.element_of(tile) != "i1":
+            self.is_complete = False
+
+    def _stays_in_range(self, op: ir.Operation) -> list[Any]:
+        ranges = [self._range(operand) for operand in op.operands]
+        if ranges[0] is None or ranges[-1] is None:
+            return [False]
+        conditions = [self._code.test("sle", 0, ranges[0].low), *ranges[0].conditions]
+        if op.name in REMAINDERS:
+            # A tile that spans a constant modulus wraps always: do not let it spoil the test for masks.
+            strides, shape = self._kernel.plan.strides.of(op.operands[0]), ir.shape_of(op.result)
+            span = sum(abs(s) * (n - 1) for s, n in zip(strides, shape, strict=True) if isinstance(s, int))
+            if (
+                isinstance(ranges[-1].low, int)
+                and not isinstance(ranges[0].low, int)
+                and span >= ranges[-1].low
+            ):
+                return [False]
+            conditions += [self._code.test("slt", ranges[0].high, ranges[-1].low), *ranges[-1].conditions]
+        return conditions
+
+    def _range(self, tile: ir.Value) -> _Range | None:
+        if tile not in self._ranges:
+            op, element = ir.producer_of(tile), ir.element_of(tile)
+            # A held tile may have outlived what it was computed from, but indices need only scalars.
+            usable = (
+                op is not None
+                and element in _LIMITS
+                and (tile not in self._kernel.held or op.name in DIVISIONS)
+            )
+            self._ranges[tile] = self._compute_range(op, _LIMITS[element]) if usable else None
+        return self._ranges[tile]
+
+    def _within(self, low: Int, high: Int, limit: int, *earlier: _Range) -> _Range:
+        tests = self._code.test("sle", -limit, low), self._code.test("slt", high, limit)
+        inherited = {id(c): c for each in earlier for c in each.conditions}
+        return _Range(low, high, (*tests, *inherited.values()))
+
+    def _compute_range(self, op: ir.Operation, limit: int) -> _Range | None:
+        code = self._code
+        if op.name == "tile.arange":
+            start = ir.attribute_of(op, "start")
+            return _Range(start, start + ir.shape_of(op.result)[0] - 1)
+        if op.name in ("arith.constant", "tile.splat"):
+            scalar = self._kernel.scalars[op.operands[0]] if len(op.operands) else ir.constant_of(op.result)
+            number = code.resize(code.known(scalar), "i64")
+            return _Range(number, number) if limit == _LIMITS["i32"] else self._within(number, number, limit)
+        if source_axes(op) is not None or op.name in ("tile.hint", "arith.extsi"):
+            return self._range(op.operands[0])
+        if op.name in REMAINDERS or op.name == "arith.extui":
+            found = self._range(op.operands[0])
+            return found and found._replace(conditions=tuple(self._stays_in_range(op)))
+        if op.name not in ("arith.addi", "arith.subi", "arith.muli"):
+            return None
+        a, b = map(self._range, op.operands)
+        if a is None or b is None:
+            return None
+        if op.name == "arith.addi":
+            return self._within(code.add(a.low, b.low), code.add(a.high, b.high), limit, a, b)
+        if op.name == "arith.subi":
+            return self._within(code.sub(a.low, b.high), code.sub(a.high, b.low), limit, a, b)
+        if limit > _LIMITS["i32"]:
+            a, b = (self._within(x.low, x.high, _LIMITS["i32"], x) for x in (a, b))
+        corners = [
+            code.mul(x, y)
+            for x in {id(v): v for v in a[:2]}.values()
+            for y in {id(v): v for v in b[:2]}.values()
+        ]
+        low = high = corners[0]
+        for corner in corners[1:]:
+            low, high = code.min(low, corner), code.max(high, corner)
+        return self._within(low, high, limit, a, b)

@@ -1,0 +1,76 @@
+"""What the lowering of one kernel knows as it sweeps through it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from tegula import ir
+from tegula.analysis.address.strides import source_axes
+from tegula.backends.cpu.code import Code
+from tegula.backends.cpu.elementwise import Elementwise, carrier
+from tegula.backends.cpu.plan import READS_HELD_SOURCE, Plan
+from tegula.backends.cpu.scratch import Held, Scratch
+from tegula.backends.interface import Metadata
+
+
+@dataclass
+class Kernel:
+    code: Code
+    plan: Plan
+    scratch: Scratch
+    elementwise: Elementwise
+    metadata: Metadata
+    fault: ir.Value
+    """Points to the `TegulaFault`."""
+    grid: list[ir.Value]
+    program: list[ir.Value] = field(default_factory=list)
+    scalars: dict[ir.Value, ir.Value] = field(default_factory=dict)
+    held: dict[ir.Value, Held] = field(default_factory=dict)
+
+    def allocate(self, tile: ir.Value, until: int = 0) -> Held:
+        """Room for `tile`, kept until its last read. It is not yet marked as held."""
+        until = max(until, self.plan.last_read(tile))
+        return self.scratch.allocate(carrier(ir.element_of(tile)), ir.shape_of(tile), until)
+
+    def fused_tree(self, roots: Iterable[ir.Value]) -> Iterator[tuple[ir.Value, bool]]:
+        """Each tile that evaluating `roots` touches, and whether at the roots' own index."""
+        pending = [(root, True) for root in roots]
+        seen = set()
+        while pending:
+            tile, aligned = entry = pending.pop()
+            if entry in seen or not ir.shape_of(tile):
+                continue
+            seen.add(entry)
+            yield entry
+            if tile not in self.held and (op := ir.producer_of(tile)) is not None:
+                aligned &= op.name not in READS_HELD_SOURCE and source_axes(op) is None
+                pending += [(operand, aligned) for operand in op.operands]
+
+    def natural_axis(self, tile: ir.Value, seen: set[ir.Value] | None = None) -> int | None:
+        """The axis along which the memory behind `tile` is contiguous, if it has a preference."""
+        seen = set() if seen is None else seen
+        if tile in self.held:
+            return self.held[tile].inner_axis
+        op = ir.producer_of(tile)
+        if op is None or tile in seen or not ir.shape_of(tile) or op.name in ("tile.broadcast", "tile.splat"):
+            return None
+        seen.add(tile)
+        if op.name == "tile.load":
+            return self.plan.strides.contiguous_axis(op.operands[0])
+        if (axes := source_axes(op)) is not None:
+            axis = self.natural_axis(op.operands[0], seen)
+            return axes.index(axis) if axis is not None and axis in axes else None
+        if op.name in READS_HELD_SOURCE:
+            return last_axis(ir.shape_of(tile))
+        return next((axis for x in op.operands if (axis := self.natural_axis(x, seen)) is not None), None)
+
+    def lanes_for(self, roots: Iterable[ir.Value]) -> int:
+        """How many lanes fill a register with the data of a nest. Narrow types count as 32 bits."""
+        doubles = any(ir.element_of(tile) == "f64" for tile, _ in self.fused_tree(roots))
+        return self.code.machine.vector_bytes // (8 if doubles else 4)
+
+
+def last_axis(shape: tuple[int, ...]) -> int | None:
+    """The last axis with more than one element."""
+    return max((axis for axis, size in enumerate(shape) if size > 1), default=None)

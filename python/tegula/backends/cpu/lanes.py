@@ -1,0 +1,143 @@
+"""What is known about the lanes of one vector of a tile.
+
+Index arithmetic stays symbolic as long as it can. `ptr + row * stride + arange(0, N)` becomes a
+scalar base with a step of one element, which is a plain vector load.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from tegula import ir
+from tegula.backends.cpu.code import Code, Int, byte_size
+
+
+class Index(NamedTuple):
+    """Where in a tile a vector lies: `count` elements along `axis`, from `coordinates`."""
+
+    coordinates: tuple[Int, ...] = ()
+    axis: int | None = None
+    """None for a single element."""
+    width: int = 0
+    """Lanes in the vector. Those past `count` hold garbage, and must touch no memory."""
+    count: int = 0
+
+    def moved(self, axis: int, coordinate: Int) -> Index:
+        return self._replace(
+            coordinates=(*self.coordinates[:axis], coordinate, *self.coordinates[axis + 1 :])
+        )
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """One scalar in every lane."""
+
+    value: ir.Value
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`base + lane * stride`."""
+
+    base: ir.Value
+    stride: Int
+    exact: Callable[[], ir.Value] | None = None
+    """The true vector, where an i32 may have wrapped before it was widened. Addresses never do."""
+
+
+@dataclass(frozen=True)
+class Scattered:
+    """Addresses: `base + offsets[lane] * scale`. Narrow offsets make for cheaper tests and gathers."""
+
+    base: Int
+    offsets: ir.Value
+    scale: int
+
+
+@dataclass(frozen=True)
+class Varying:
+    value: ir.Value
+
+
+Lanes: TypeAlias = Uniform | Linear | Scattered | Varying
+
+
+def dense(code: Code, lanes: Lanes, width: int) -> ir.Value:
+    """The lanes as a vector, or as a scalar for a width of 0."""
+    if isinstance(lanes, Varying):
+        return lanes.value
+    if isinstance(lanes, Uniform):
+        return code.splat(lanes.value, width)
+    if isinstance(lanes, Scattered):
+        moves = code.mul(code.resize(lanes.offsets, "i64"), lanes.scale)
+        return code.add(code.splat(code.integer(lanes.base), width), moves)
+    if lanes.exact:
+        return lanes.exact()
+    return code.add(
+        code.splat(lanes.base, width), steps(code, lanes.stride, ir.element_of(lanes.base), width)
+    )
+
+
+def steps(code: Code, stride: Int, element: str, width: int) -> ir.Value:
+    if isinstance(stride, int):
+        return code.numbers([lane * stride for lane in range(width)], element)
+    return code.mul(code.numbers(range(width), element), code.splat(stride, width))
+
+
+def _parts(lanes: Lanes) -> tuple[ir.Value, Int] | None:
+    if isinstance(lanes, Uniform):
+        return lanes.value, 0
+    return (lanes.base, lanes.stride) if isinstance(lanes, Linear) else None
+
+
+def _wrapped(stride: Int, element: str) -> Int:
+    half = 1 << (ir.bit_width(element) - 1)
+    return (stride + half) % (2 * half) - half if isinstance(stride, int) else stride
+
+
+def symbolic(
+    code: Code, op: ir.Operation, operands: list[Lanes], exact: Callable[[], ir.Value]
+) -> Lanes | None:
+    """The result of index arithmetic on lanes that are not all uniform, if it has a form short of a vector."""
+    if op.name == "tile.addptr":
+        size = byte_size(ir.pointee_of(ir.element_of(op.result)))
+        return _move(code, operands[0], operands[1], size, exact)
+    if op.name in ("tile.hint", "tile.ptr_cast", "tile.ptr_to_int", "tile.int_to_ptr"):
+        return operands[0]
+    element = ir.element_of(op.result)
+    parts = [part for lanes in operands if (part := _parts(lanes))]
+    if len(parts) < len(operands) or element not in ("i32", "i64"):
+        return None
+    inexact = exact if any(isinstance(lanes, Linear) and lanes.exact for lanes in operands) else None
+    (a, a_stride), (b, b_stride) = parts[0], parts[-1]
+    if op.name == "arith.addi":
+        base, stride = code.add(a, b), code.add(a_stride, b_stride)
+    elif op.name == "arith.subi":
+        base, stride = code.sub(a, b), code.sub(a_stride, b_stride)
+    elif op.name == "arith.muli" and isinstance(operands[1], Uniform):
+        base, stride = code.mul(a, b), code.mul(a_stride, code.known(b))
+    elif op.name == "arith.muli" and isinstance(operands[0], Uniform):
+        base, stride = code.mul(a, b), code.mul(b_stride, code.known(a))
+    elif op.name in ("arith.extsi", "arith.trunci"):
+        base, stride, inexact = code.resize(a, element), code.resize(a_stride, element), exact
+    else:
+        return None
+    return Linear(base, _wrapped(stride, element), inexact)
+
+
+def _move(
+    code: Code, pointer: Lanes, offset: Lanes, size: int, exact: Callable[[], ir.Value]
+) -> Lanes | None:
+    def in_bytes(elements: Int) -> Int:
+        return code.mul(code.resize(elements, "i64"), size)
+
+    start, move = _parts(pointer), _parts(offset)
+    if start and move:
+        return Linear(code.add(start[0], in_bytes(move[0])), code.add(start[1], in_bytes(move[1])), exact)
+    if isinstance(pointer, Uniform) and isinstance(offset, Varying):
+        return Scattered(pointer.value, offset.value, size)
+    if isinstance(pointer, Scattered) and isinstance(offset, Uniform):
+        return Scattered(code.add(pointer.base, in_bytes(offset.value)), pointer.offsets, pointer.scale)
+    return None

@@ -1,0 +1,124 @@
+"""The inner loop of a dot: a block of the accumulator that stays in registers while K runs."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tegula import ir
+from tegula.backends.cpu.code import Code, Int, byte_size, vector_type
+from tegula.backends.cpu.machine import Machine
+
+
+class Arithmetic(NamedTuple):
+    """How operands are held and multiplied. A *word* is as wide as the accumulator's element."""
+
+    total: str
+    operand: str
+    """A carrier type. Where it is half a word, a word holds two neighbours along K."""
+    instruction: str
+
+    @property
+    def pairs(self) -> bool:
+        return self.operand != self.total
+
+    @property
+    def word(self) -> str:
+        return "i32" if self.pairs else self.total
+
+
+def choose_arithmetic(machine: Machine, operand: str, total: str, depth: int) -> Arithmetic:
+    if depth % 2 == 0 and machine.is_x86:
+        if operand == "bf16" and machine.vector_bytes == 64 and "avx512bf16" in machine.features:
+            return Arithmetic("f32", "i16", "llvm.x86.avx512bf16.dpbf16ps.512")
+        if operand == "i8" and total == "i32":
+            # LLVM joins this with the add that follows into VNNI's vpdpwssd, where there is one.
+            names = {64: "avx512.pmaddw.d.512", 32: "avx2.pmadd.wd", 16: "sse2.pmadd.wd"}
+            return Arithmetic("i32", "i16", f"llvm.x86.{names[machine.vector_bytes]}")
+    return Arithmetic(total, total, "")
+
+
+class Shape(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    """In words."""
+    panel_bytes: int
+    """From one step of K to the next, in the packed B."""
+    accumulator_bytes: int
+    """From one row of the accumulator to the next."""
+    starts_at_zero: bool
+
+
+def most_columns(machine: Machine, arithmetic: Arithmetic) -> int:
+    return machine.vector_bytes // byte_size(arithmetic.total) * (4 if machine.vector_registers == 32 else 2)
+
+
+def most_rows(machine: Machine, arithmetic: Arithmetic, columns: int) -> int:
+    """As many as leave registers for a row of B, one element of A and a product."""
+    vectors = -(-columns * byte_size(arithmetic.total) // machine.vector_bytes)
+    fused = machine.has_fma and ir.is_float(arithmetic.total)
+    return min(8, (machine.vector_registers - vectors - (1 if fused else 2)) // vectors)
+
+
+def multiply(
+    code: Code, arithmetic: Arithmetic, shape: Shape, a: ir.Value, a_stride: Int, b: ir.Value, c: ir.Value
+) -> None:
+    """`c += a @ b`, for rows of A that are `a_stride` bytes apart and a packed panel of B."""
+    key = ("dot", arithmetic, shape, a_stride if isinstance(a_stride, int) else None)
+
+    def body(a: ir.Value, stride: ir.Value, b: ir.Value, c: ir.Value) -> None:
+        _multiply(code, arithmetic, shape, a, a_stride if isinstance(a_stride, int) else stride, b, c)
+
+    code.call_shared(key, [a, code.integer(a_stride), b, c], body)
+
+
+def _multiply(
+    code: Code, arithmetic: Arithmetic, shape: Shape, a: ir.Value, a_stride: Int, b: ir.Value, c: ir.Value
+) -> None:
+    size = byte_size(arithmetic.total)
+    lanes = code.machine.vector_bytes // size
+    starts = range(0, shape.columns, lanes)
+    edge = code.numbers([lane < shape.columns % lanes for lane in range(lanes)], "i1")
+    cells = [
+        (
+            code.pointer(row * shape.accumulator_bytes + start * size, c),
+            edge if start + lanes > shape.columns else None,
+        )
+        for row in range(shape.rows)
+        for start in starts
+    ]
+    if shape.starts_at_zero:
+        initial = [code.constant(0, vector_type(arithmetic.total, lanes))] * len(cells)
+    else:
+        initial = [code.load(pointer, arithmetic.total, lanes, mask) for pointer, mask in cells]
+    rows = [code.pointer(code.mul(a_stride, row), a) for row in range(shape.rows)]
+
+    def step(k: Int, totals: list[ir.Value]) -> list[ir.Value]:
+        panel, along = code.pointer(code.mul(k, shape.panel_bytes), b), code.mul(k, size)
+        right = [code.load(code.pointer(start * size, panel), arithmetic.word, lanes) for start in starts]
+        remaining, updated = iter(totals), []
+        for row in rows:
+            left = code.splat(code.load(code.pointer(along, row), arithmetic.word), lanes)
+            updated += [
+                _accumulate(code, arithmetic, next(remaining), left, column, lanes) for column in right
+            ]
+        return updated
+
+    for (pointer, mask), total in zip(cells, code.repeat(0, shape.depth, 1, step, initial), strict=True):
+        code.store(pointer, total, mask)
+
+
+def _accumulate(
+    code: Code, arithmetic: Arithmetic, total: ir.Value, a: ir.Value, b: ir.Value, lanes: int
+) -> ir.Value:
+    if arithmetic.pairs:
+        halves = vector_type("bf16" if arithmetic.total == "f32" else "i16", 2 * lanes)
+        operands, result = [code.bitcast(x, halves) for x in (a, b)], vector_type(arithmetic.total, lanes)
+        if arithmetic.total == "f32":
+            return code.intrinsic(arithmetic.instruction, [total, *operands], result)
+        return code.add(total, code.intrinsic(arithmetic.instruction, operands, result))
+    if not ir.is_float(arithmetic.total):
+        return code.add(total, code.mul(a, b))
+    if code.machine.has_fma:
+        return code.op("llvm.intr.fma", a, b, total)
+    return code.op("arith.addf", total, code.op("arith.mulf", a, b))

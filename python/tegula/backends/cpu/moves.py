@@ -1,0 +1,241 @@
+"""Writes tiles to scratch memory and to arrays, transposing in registers where axes disagree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tegula import ir
+from tegula.analysis.address.strides import Step, source_axes
+from tegula.backends.cpu import access
+from tegula.backends.cpu.code import Code, Int, byte_size
+from tegula.backends.cpu.elementwise import carrier
+from tegula.backends.cpu.interior import Interior
+from tegula.backends.cpu.kernel_state import Kernel, last_axis
+from tegula.backends.cpu.lanes import Index, Varying
+from tegula.backends.cpu.nests import Nest, in_versions
+from tegula.backends.cpu.scratch import Held
+
+Conversion = Callable[[ir.Value], ir.Value]
+
+
+def fill(kernel: Kernel, target: Held, tile: ir.Value, convert: Conversion | None = None) -> None:
+    """Evaluates `tile` into `target`."""
+    shape, lanes = target.shape, kernel.lanes_for([tile])
+    natural, inner = kernel.natural_axis(tile), target.inner_axis
+    if natural is None or inner is None or natural == inner:
+        axis = inner
+    elif min(shape[natural], shape[inner]) >= block_size(kernel, target.element) and target.element != "i1":
+        staged = kernel.scratch.allocate(target.element, shape, inner_axis=natural)
+        fill(kernel, staged, tile, convert)
+        _transpose(kernel, staged, target)
+        return
+    else:
+        axis = max(natural, inner, key=lambda axis: shape[axis])
+    in_versions(kernel, [tile], lambda nest: _fill_along(nest, target, tile, convert, axis, lanes))
+
+
+def _fill_along(
+    nest: Nest, target: Held, tile: ir.Value, convert: Conversion | None, axis: int | None, lanes: int
+) -> None:
+    def write(index: Index) -> None:
+        value = Varying(convert(nest.dense(tile, index))) if convert else nest.lanes(tile, index)
+        nest.kernel.scratch.write(target, index, value)
+
+    nest.everywhere(target.shape, axis, lanes, write)
+
+
+def block_size(kernel: Kernel, element: str) -> int:
+    return kernel.code.machine.vector_bytes // max(4, byte_size(element))
+
+
+def transpose_block(
+    code: Code,
+    element: str,
+    size: int,
+    source: ir.Value,
+    source_stride: Int,
+    target: ir.Value,
+    target_stride: Int,
+) -> None:
+    """Transposes `size` by `size` elements. Strides are in bytes."""
+
+    def body(source: ir.Value, source_stride: ir.Value, target: ir.Value, target_stride: ir.Value) -> None:
+        rows = [
+            code.load(code.pointer(code.mul(source_stride, r), source), element, size) for r in range(size)
+        ]
+        # Each round swaps one bit of the row with that bit of the column.
+        for bit in (1 << level for level in range(size.bit_length() - 1)):
+            low = [lane if not lane & bit else size + lane - bit for lane in range(size)]
+            high = [pick + bit for pick in low]
+            for r in (r for r in range(size) if not r & bit):
+                pair = rows[r], rows[r + bit]
+                rows[r], rows[r + bit] = code.shuffle(*pair, low), code.shuffle(*pair, high)
+        for r, row in enumerate(rows):
+            code.store(code.pointer(code.mul(target_stride, r), target), row)
+
+    arguments = source, code.integer(source_stride), target, code.integer(target_stride)
+    code.call_shared(("transpose", element, size), arguments, body)
+
+
+def _transpose(kernel: Kernel, source: Held, target: Held) -> None:
+    code, scratch, shape = kernel.code, kernel.scratch, target.shape
+    across, along, size = source.inner_axis, target.inner_axis, block_size(kernel, target.element)
+    assert across is not None and along is not None
+    if target.strides[along] != byte_size(target.element):
+        nest = Nest(kernel)
+        nest.everywhere(shape, across, size, lambda at: scratch.write(target, at, scratch.read(source, at)))
+        return
+
+    def block(row: Index, i: Int, j: Int) -> None:
+        # The last block steps back to end at the edge, and copies some elements again.
+        at = row.moved(across, code.min(i, shape[across] - size)).moved(
+            along, code.min(j, shape[along] - size)
+        )
+        begin, end = scratch.pointer(source, at.coordinates), scratch.pointer(target, at.coordinates)
+        transpose_block(code, target.element, size, begin, source.strides[along], end, target.strides[across])
+
+    def plane(row: Index) -> None:
+        def strip(i: Int, _: object) -> None:
+            code.repeat(0, shape[along], size, lambda j, _: block(row, i, j))
+
+        code.repeat(0, shape[across], size, strip)
+
+    Nest(kernel).rows(shape, [across, along], plane)
+
+
+def source_load(kernel: Kernel, tile: ir.Value) -> tuple[ir.Operation, list[int | None]] | None:
+    """The fused load that `tile` is, up to the order of its axes, and the load's axis behind each."""
+    axes: list[int | None] = list(range(len(ir.shape_of(tile))))
+    while tile not in kernel.held and (op := ir.producer_of(tile)) is not None:
+        if op.name == "tile.load":
+            return op, axes
+        if (renamed := source_axes(op)) is None or op.name == "tile.broadcast":
+            break
+        tile, axes = op.operands[0], [None if axis is None else renamed[axis] for axis in axes]
+    return None
+
+
+def in_memory(
+    kernel: Kernel,
+    tile: ir.Value,
+    inner: int,
+    element: str,
+    convert: Conversion | None,
+    may_borrow: bool = True,
+) -> tuple[ir.Value, list[Int]]:
+    """A pointer to `tile`, contiguous along `inner`, and its strides in bytes.
+
+    A tile that is already held, or that is the interior of a plain load, is used where it lies.
+    """
+    code, scratch, shape = kernel.code, kernel.scratch, ir.shape_of(tile)
+    held = kernel.held.get(tile)
+    if held and not convert and (held.strides[inner] == byte_size(element) or shape[inner] == 1):
+        return scratch.pointer(held), list(held.strides)
+    copy = scratch.allocate(element, shape, inner_axis=inner)
+    found = source_load(kernel, tile) if may_borrow and not convert else None
+    if found and (axis := found[1][inner]) is not None:
+        (load, axes), strides = found, kernel.plan.strides.of(found[0].operands[0])
+        interior = Interior(kernel, [tile])
+        if strides[axis] == 1 and Step.IRREGULAR not in strides and interior.is_complete:
+            outer = [position for position in range(len(shape)) if position != inner]
+
+            def borrow() -> list[ir.Value]:
+                first, moves = corner_and_strides(Nest(kernel, interior), load.operands[0])
+                steps = [0 if (behind := axes[position]) is None else moves[behind] for position in outer]
+                return [code.pointer(first), *map(code.integer, steps)]
+
+            def gather() -> list[ir.Value]:
+                _fill_along(Nest(kernel), copy, tile, None, inner, kernel.lanes_for([tile]))
+                return [scratch.pointer(copy), *(code.integer(copy.strides[position]) for position in outer)]
+
+            pointer, *steps = code.choose(interior.holds, borrow, gather)
+            steps.insert(inner, byte_size(element))
+            return pointer, steps
+    fill(kernel, copy, tile, convert)
+    return scratch.pointer(copy), list(copy.strides)
+
+
+def corner_and_strides(nest: Nest, pointers: ir.Value) -> tuple[ir.Value, list[Int]]:
+    """The first address of a pointer tile, and the bytes to its neighbour along each axis."""
+    shape = ir.shape_of(pointers)
+    corner = Index((0,) * len(shape))
+    first = nest.dense(pointers, corner)
+    return first, [
+        nest.code.sub(nest.dense(pointers, corner.moved(axis, 1)), first) if size > 1 else 0
+        for axis, size in enumerate(shape)
+    ]
+
+
+def lower_store(kernel: Kernel, op: ir.Operation) -> None:
+    pointers, tile, *mask = op.operands
+    shape = ir.shape_of(tile)
+    contiguous, natural = kernel.plan.strides.contiguous_axis(pointers), kernel.natural_axis(tile)
+    axis = next((axis for axis in (contiguous, natural) if axis is not None), last_axis(shape))
+    before = kernel.held.get(tile)
+    if axis is not None and natural not in (None, axis) and min(shape[axis], shape[natural or 0]) >= 4:
+        staged = kernel.scratch.allocate(carrier(ir.element_of(tile)), shape, inner_axis=axis)
+        fill(kernel, staged, tile)
+        kernel.held[tile] = staged
+
+    def build(nest: Nest) -> None:
+        def write(index: Index) -> None:
+            active = nest.mask(mask[0], index) if mask else None
+            access.store(kernel.code, nest.lanes(pointers, index), nest.lanes(tile, index), index, active)
+
+        nest.everywhere(shape, axis, kernel.lanes_for([tile]), write)
+
+    if shape:
+        in_versions(kernel, list(op.operands), build, op)
+    else:
+        build(Nest(kernel))
+    kernel.held.pop(tile, None)
+    if before:
+        kernel.held[tile] = before
+
+
+def lower_concat(kernel: Kernel, op: ir.Operation) -> None:
+    target, axis = kernel.allocate(op.result), ir.attribute_of(op, "axis")
+    starts = [0] * len(target.shape)
+    for part in op.operands:
+        fill(kernel, target.part(starts, [1] * len(starts), ir.shape_of(part)), part)
+        starts[axis] += ir.shape_of(part)[axis]
+    kernel.held[op.result] = target
+
+
+def assign_all(kernel: Kernel, targets: Sequence[Held], tiles: Sequence[ir.Value]) -> None:
+    """Writes each tile to its target as if all were read first, as the end of a loop's body needs."""
+    moves = [
+        (target, tile) for target, tile in zip(targets, tiles, strict=True) if kernel.held.get(tile) != target
+    ]
+    reads = [
+        {
+            (kernel.held[leaf].block, aligned)
+            for leaf, aligned in kernel.fused_tree([tile])
+            if leaf in kernel.held
+        }
+        for _, tile in moves
+    ]
+    postponed = []
+    for position, (target, tile) in enumerate(moves):
+        read_later = any(block is target.block for later in reads[position + 1 :] for block, _ in later)
+        if read_later or (target.block, False) in reads[position]:
+            staged = kernel.scratch.allocate(target.element, target.shape)
+            postponed.append((target, staged))
+            target = staged
+        fill(kernel, target, tile)
+    for target, staged in postponed:
+        copy(kernel, target, staged)
+
+
+def copy(kernel: Kernel, target: Held, source: Held) -> None:
+    """Between two row-major tiles."""
+    count = source.block.size // byte_size(source.element)
+    flat = [
+        replace(held, element="i8" if held.element == "i1" else held.element).reshaped((count,))
+        for held in (target, source)
+    ]
+    scratch, lanes = kernel.scratch, block_size(kernel, source.element)
+    Nest(kernel).everywhere(
+        (count,), 0, lanes, lambda at: scratch.write(flat[0], at, scratch.read(flat[1], at))
+    )

@@ -1,0 +1,245 @@
+"""Loop nests over a tile, and the evaluation of fused tiles inside them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from tegula import ir
+from tegula.analysis.address.strides import source_axes
+from tegula.backends.cpu import access
+from tegula.backends.cpu.code import Int, byte_size
+from tegula.backends.cpu.elementwise import carrier
+from tegula.backends.cpu.interior import Interior
+from tegula.backends.cpu.kernel_state import Kernel
+from tegula.backends.cpu.lanes import Index, Lanes, Linear, Scattered, Uniform, Varying, dense, symbolic
+
+
+@dataclass
+class _Level:
+    """The body of one loop, or what surrounds the nest."""
+
+    inner_loop: ir.Operation | None = None
+    results: dict[tuple[ir.Value, Index], Lanes] = field(default_factory=dict)
+
+
+def vector_width(size: int, lanes: int) -> int:
+    """Lanes for an axis of `size` elements: no more than cover it, and 0 for a scalar."""
+    return 0 if size == 1 else min(lanes, 1 << (size - 1).bit_length())
+
+
+class Nest:
+    """One version of a nest. Each fused value is computed once, in the outermost loop that can hold it."""
+
+    def __init__(self, kernel: Kernel, interior: Interior | None = None) -> None:
+        self.kernel = kernel
+        self.code = kernel.code
+        self.interior = interior
+        self._levels = [_Level()]
+        self._depths: dict[ir.Value, int] = {}
+
+    def loop(
+        self, start: Int, stop: Int, step: int, body: Callable[..., Any], initial: Sequence[Any] = ()
+    ) -> Any:
+        """Like `Code.repeat`, for a loop whose index becomes a coordinate."""
+
+        def enter(coordinate: Int, carried: list[ir.Value]) -> Any:
+            if isinstance(coordinate, int):
+                return body(coordinate, carried)
+            self._levels[-1].inner_loop = coordinate.owner.owner.operation
+            self._depths[coordinate] = len(self._levels)
+            self._levels.append(_Level())
+            results = body(coordinate, carried)
+            self._levels.pop()
+            self._levels[-1].inner_loop = None
+            return results
+
+        return self.code.repeat(start, stop, step, enter, initial)
+
+    def rows(self, shape: Sequence[int], skipped: Iterable[int | None], body: Callable[[Index], Any]) -> None:
+        """Loops over every axis but the `skipped` ones, whose coordinates stay 0."""
+        axes = [axis for axis in range(len(shape)) if axis not in skipped]
+
+        def descend(index: Index, remaining: list[int]) -> None:
+            if not remaining:
+                body(index)
+                return
+            axis, *rest = remaining
+            self.loop(0, shape[axis], 1, lambda at, _: descend(index.moved(axis, at), rest))
+
+        descend(Index((0,) * len(shape)), axes)
+
+    def vectors(
+        self,
+        row: Index,
+        axis: int,
+        size: int,
+        lanes: int,
+        body: Callable[[list[Index]], Any],
+        together: int = 1,
+    ) -> None:
+        """Loops along one axis, handing `body` up to `together` neighbouring vectors at a time."""
+        width = vector_width(size, lanes)
+        step = max(width, 1) * together
+        whole = size - size % step
+
+        def run(start: Int, count: int) -> None:
+            body(
+                [
+                    self.vector(row, axis, self.code.add(start, at), width, count - at)
+                    for at in range(0, count, width or 1)
+                ]
+            )
+
+        self.loop(0, whole, step, lambda start, _: run(start, step))
+        if whole < size:
+            run(whole, size - whole)
+
+    @staticmethod
+    def vector(row: Index, axis: int, start: Int, width: int, count: int) -> Index:
+        index = row.moved(axis, start)
+        return Index(index.coordinates, axis, width, min(count, width)) if width else index
+
+    def everywhere(
+        self, shape: Sequence[int], axis: int | None, lanes: int, body: Callable[[Index], Any]
+    ) -> None:
+        """Calls `body` for each vector along `axis`, or with no axis for each element."""
+        if axis is None:
+            self.rows(shape, (), body)
+        else:
+            self.rows(
+                shape, [axis], lambda row: self.vectors(row, axis, shape[axis], lanes, lambda at: body(at[0]))
+            )
+
+    def dense(self, tile: ir.Value, index: Index) -> ir.Value:
+        return dense(self.code, self.lanes(tile, index), index.width)
+
+    def lanes(self, tile: ir.Value, index: Index) -> Lanes:
+        if not ir.shape_of(tile):
+            return Uniform(self.kernel.scalars[tile])
+        innermost = len(self._levels) - 1
+        depths = (self._depths.get(at, innermost) for at in index.coordinates if not isinstance(at, int))
+        level = self._levels[max(depths, default=0)]
+        if (tile, index) not in level.results:
+            with self.code.at(level.inner_loop) if level.inner_loop is not None else nullcontext():
+                level.results[tile, index] = self._evaluate(tile, index)
+        return level.results[tile, index]
+
+    def mask(self, tile: ir.Value, index: Index) -> Lanes | None:
+        """None if every lane is true."""
+        lanes = self.lanes(tile, index)
+        return None if _is_true(lanes) else lanes
+
+    def _evaluate(self, tile: ir.Value, index: Index) -> Lanes:
+        op = ir.producer_of(tile)
+        if self.interior and op is not None:
+            if tile in self.interior.true_masks:
+                return Uniform(self.code.constant(1, "i1"))
+            if tile in self.interior.unwrapped:
+                return self._unwrapped(self.lanes(op.operands[0], index), ir.element_of(tile), index)
+        if tile in self.kernel.held:
+            return self.kernel.scratch.read(self.kernel.held[tile], index)
+        return self.compute(op, index)
+
+    def _unwrapped(self, lanes: Lanes, element: str, index: Index) -> Lanes:
+        if isinstance(lanes, Linear):
+            return Linear(self.code.resize(lanes.base, element), self.code.resize(lanes.stride, element))
+        assert isinstance(lanes, (Uniform, Varying))
+        return type(lanes)(self.code.resize(lanes.value, element))
+
+    def compute(self, op: ir.Operation, index: Index) -> Lanes:
+        """The result of a fusible operation."""
+        code, kernel = self.code, self.kernel
+        if op.name == "arith.constant":
+            return Uniform(
+                kernel.elementwise.constant(ir.constant_of(op.result), ir.element_of(op.result), 0)
+            )
+        if op.name == "tile.splat":
+            return Uniform(kernel.scalars[op.operands[0]])
+        if op.name == "tile.arange":
+            first = code.add(code.resize(index.coordinates[0], "i32"), ir.attribute_of(op, "start"))
+            return (
+                Uniform(code.integer(first, "i32"))
+                if index.axis is None
+                else Linear(code.integer(first, "i32"), 1)
+            )
+        if (axes := source_axes(op)) is not None:
+            return self.lanes(op.operands[0], _in_source(index, axes, len(ir.shape_of(op.operands[0]))))
+        if op.name == "tile.load":
+            mask = self.mask(op.operands[1], index) if len(op.operands) > 1 else None
+            other = mask and self.lanes(op.operands[2], index)
+            element = carrier(ir.element_of(op.result))
+            return access.load(code, self.lanes(op.operands[0], index), element, index, mask, other)
+        if op.name == "tile.reshape":
+            return kernel.scratch.read(kernel.held[op.operands[0]].reshaped(ir.shape_of(op.result)), index)
+        if op.name == "tile.slice":
+            bounds = ir.attribute_of(op, "starts"), ir.attribute_of(op, "steps"), ir.shape_of(op.result)
+            return kernel.scratch.read(kernel.held[op.operands[0]].part(*bounds), index)
+        if op.name == "tile.gather":
+            return self._gather(op, index)
+        return self._elementwise(op, index)
+
+    def _elementwise(self, op: ir.Operation, index: Index) -> Lanes:
+        first = self.lanes(op.operands[0], index)
+        if op.name in ("arith.select", "arith.andi") and _is_true(first):
+            return self.lanes(op.operands[1], index)
+        operands = [first, *(self.lanes(operand, index) for operand in list(op.operands)[1:])]
+        if op.name == "arith.andi" and _is_true(operands[1]):
+            return first
+        lower = self.kernel.elementwise.lower
+        if all(isinstance(lanes, Uniform) for lanes in operands):
+            return Uniform(lower(op, [dense(self.code, lanes, 0) for lanes in operands]))
+
+        def on_vectors() -> ir.Value:
+            return lower(op, [dense(self.code, lanes, index.width) for lanes in operands])
+
+        return symbolic(self.code, op, operands, on_vectors) or Varying(on_vectors())
+
+    def _gather(self, op: ir.Operation, index: Index) -> Lanes:
+        code, scratch = self.code, self.kernel.scratch
+        source, axis = self.kernel.held[op.operands[0]], ir.attribute_of(op, "axis")
+        picks = self.lanes(op.operands[1], index)
+        width = 0 if isinstance(picks, Uniform) else index.width
+        chosen = dense(code, picks, width)
+        chosen = code.op("arith.minui", chosen, code.constant(source.shape[axis] - 1, chosen.type))
+        if not width:
+            at = index.moved(axis, code.resize(chosen, "i64"))
+            return scratch.read(source, Index(at.coordinates) if index.axis == axis else at)
+        size = byte_size(source.element)
+        offsets = code.mul(chosen, source.strides[axis] // size)
+        if index.axis is not None and index.axis != axis:
+            apart = source.strides[index.axis] // size
+            offsets = code.add(offsets, code.numbers([lane * apart for lane in range(width)], "i32"))
+        return scratch.read(
+            source, index, Scattered(scratch.offset(source, index.moved(axis, 0).coordinates), offsets, size)
+        )
+
+
+def _is_true(lanes: Lanes) -> bool:
+    return (
+        isinstance(lanes, Uniform)
+        and ir.element_of(lanes.value) == "i1"
+        and bool(ir.constant_of(lanes.value))
+    )
+
+
+def _in_source(index: Index, axes: list[int | None], rank: int) -> Index:
+    coordinates = [0] * rank
+    for coordinate, axis in zip(index.coordinates, axes, strict=True):
+        if axis is not None:
+            coordinates[axis] = coordinate
+    if index.axis is None or axes[index.axis] is None:
+        return Index(tuple(coordinates))
+    return Index(tuple(coordinates), axes[index.axis], index.width, index.count)
+
+
+def in_versions(
+    kernel: Kernel, roots: Sequence[ir.Value], build: Callable[[Nest], Any], store: ir.Operation | None = None
+) -> list[ir.Value]:
+    """Builds a nest for the interior and one for the edges, and picks between them at run time."""
+    interior = Interior(kernel, roots, store)
+    return kernel.code.choose(
+        interior.holds, lambda: build(Nest(kernel, interior)), lambda: build(Nest(kernel))
+    )
