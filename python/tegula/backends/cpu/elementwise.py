@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from tegula import ir
 from tegula.backends.cpu.machine import Machine
-from tegula.backends.cpu.math import arithmetic, exponentials, library
+from tegula.backends.cpu.math import arithmetic, library
 from tegula.backends.cpu.math.conversions import (
     float_to_float,
     float_to_integer,
@@ -19,8 +18,7 @@ from tegula.backends.cpu.math.conversions import (
     is_small_float,
     widen,
 )
-from tegula.backends.cpu.math.lanes import Emitter, Lanes, call_libm, where
-from tegula.errors import CompilationError
+from tegula.backends.cpu.math.lanes import Emitter, Lanes, where
 
 _Rule = Callable[..., Lanes]
 """Takes the tile-level operation, then its lowered operands."""
@@ -140,13 +138,6 @@ def _add_pointer(op: ir.Operation, address: Lanes, offset: Lanes) -> Lanes:
     return address + offset.to("i64") * max(1, ir.bit_width(ir.pointee_of(_target(op))) // 8)
 
 
-def _library_call(op: ir.Operation, *operands: Lanes) -> Lanes:
-    symbol = ir.attribute_of(op, "symbol")
-    if symbol not in library.FUNCTIONS:
-        raise CompilationError(f"the CPU has no function {symbol}")
-    return library.FUNCTIONS[symbol](*operands)
-
-
 def _each(prefix: str, names: str, rule: _Rule) -> dict[str, _Rule]:
     return {f"{prefix}.{name}": rule for name in names.split()}
 
@@ -159,7 +150,7 @@ _RULES: dict[str, _Rule] = {
     **_each("arith", "maxnumf minnumf maximumf minimumf", _in_wide_floats(_extreme)),
     **_each("arith", "extf truncf", _cast_float),
     **_each("tile", "hint ptr_cast ptr_to_int int_to_ptr", lambda op, x: x),
-    "arith.remf": _float_function(functools.partial(call_libm, "fmod")),
+    "arith.remf": _float_function(library.OPERATIONS["fmod"]),
     "arith.negf": _negate,
     "arith.cmpi": _compare,
     "arith.cmpf": lambda op, a, b: _compare(op, widen(a, _source(op)), widen(b, _source(op))),
@@ -172,19 +163,27 @@ _RULES: dict[str, _Rule] = {
         widen(x, _source(op)), _target(op), ir.attribute_of(op, "is_signed")
     ),
     "tile.mulhi": lambda op, a, b: arithmetic.high_product(a, b),
-    "tile.libcall": _library_call,
+    "tile.libcall": lambda op, *operands: library.call(
+        ir.attribute_of(op, "symbol"), operands, _known(list(op.operands)[-1])
+    ),
     "tile.addptr": _add_pointer,
     "math.absi": lambda op, x: abs(x),
     "math.absf": _magnitude,
-    "math.fma": _float_function(lambda a, b, c: a.intrinsic("fma", b, c)),
-    "math.floor": _float_function(lambda x: x.intrinsic("floor")),
-    "math.ceil": _float_function(lambda x: x.intrinsic("ceil")),
-    "math.sqrt": _float_function(Lanes.sqrt),
-    "math.rsqrt": _float_function(lambda x: 1 / x.sqrt()),
-    "math.exp": _float_function(exponentials.exp),
-    "math.exp2": _float_function(exponentials.exp2),
     **{
-        f"math.{name}": _float_function(functools.partial(call_libm, name))
-        for name in ("log", "log2", "sin", "cos", "erf")
+        f"math.{name}": _float_function(library.OPERATIONS[name])
+        for name in (
+            "exp",
+            "exp2",
+            "log",
+            "log2",
+            "sin",
+            "cos",
+            "erf",
+            "sqrt",
+            "rsqrt",
+            "floor",
+            "ceil",
+            "fma",
+        )
     },
 }

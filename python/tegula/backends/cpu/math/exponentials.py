@@ -1,30 +1,110 @@
-"""Exponentials."""
+"""Exponentials and hyperbolic functions. Each splits its argument into a power of two and a small rest."""
 
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 
 from tegula.backends.cpu.math import avx512
-from tegula.backends.cpu.math.lanes import Lanes, call_libm, multiply_add, on_registers
+from tegula.backends.cpu.math.coefficients import EXP, EXPM1
+from tegula.backends.cpu.math.lanes import Lanes, multiply_add, on_registers, polynomial, where
 
-_LN2 = math.log(2)
+LN2 = Fraction("0.693147180559945309417232121458176568075500134360255")
+LOG10_2 = Fraction("0.301029995663981195213738894724493026768189881462108")
+
+
+def _subtract_multiple(x: Lanes, n: Lanes, step: Fraction) -> Lanes:
+    """`x - n * step`. The step's high part is short, so that its product with `n` is exact."""
+    if step == 1:
+        return x - n
+    high = Fraction(round(step * 2 ** (x.precision - 11)), 2 ** (x.precision - 11))
+    return multiply_add(n, float(high - step), multiply_add(n, float(-high), x))
+
+
+def _in_steps(x: Lanes, step: Fraction, plus: Lanes | float) -> Lanes:
+    return x + plus if step == 1 else multiply_add(x, float(1 / step), plus)
+
+
+def power_of_two(biased: Lanes) -> Lanes:
+    """From a float whose low bits hold a biased exponent."""
+    return (biased.bits() << biased.precision).as_float()
 
 
 @on_registers
-def _by_table(x: Lanes, *, natural: bool) -> Lanes:
-    magic = 1.5 * 2.0**18
-    shifted = multiply_add(x, 1 / _LN2, magic) if natural else x + magic
-    n = shifted - magic
-    r = multiply_add(n, 1.904654299957768e-09, multiply_add(n, -0.6931471824645996, x)) if natural else x - n
-    unit = 1 if natural else _LN2
-    step = avx512.look_up([2 ** (i / 32) for i in range(32)], shifted.bits())
-    slope = multiply_add(r, unit * unit / 2, unit * (1 + (_LN2 / 64) ** 2 / 8))
-    return avx512.scale(multiply_add(step * r, slope, step), n, x.compare("uge", -104 if natural else -150))
+def _by_table(x: Lanes, *, step: Fraction, halved: bool) -> Lanes:
+    """Ten instructions: 32nds of an octave come from a table, and a parabola does the rest.
+
+    A huge `x` needs no clamp. Its rest is garbage, but the parabola is positive and the scaling overflows.
+    """
+    shifted = _in_steps(x, step, x.rounder / 32)
+    n = shifted - x.rounder / 32
+    rest, unit = _subtract_multiple(x, n, step), float(LN2 / step)
+    start = avx512.look_up([2 ** (index / 32 - halved) for index in range(32)], shifted.bits())
+    slope = multiply_add(rest, unit * unit / 2, unit * (1 + (math.log(2) / 64) ** 2 / 8))
+    # Lanes that would underflow to zero are switched off, since some CPUs take microcode to do that.
+    return avx512.scale(multiply_add(start * rest, slope, start), n, x.compare("uge", float(-150 * step)))
+
+
+def _by_polynomial(x: Lanes, step: Fraction, halved: bool) -> Lanes:
+    # The power of two is applied as two factors, to reach both denormals and infinity. At the lower
+    # clamp the first is exactly zero, so exp(-inf) never underflows.
+    margin, negative = x.precision + 1, x.has_sign()
+    x = x.at_least(float(-(x.bias + margin) * step)).at_most(float((x.bias + 3) * step))
+    rounder = where(negative, x.like(x.rounder + x.bias + margin), x.rounder + x.bias - margin)
+    undo = where(negative, x.like(2.0 ** (-margin - halved)), 2.0 ** (margin - halved))
+    shifted = _in_steps(x, step, rounder)
+    rest, unit = _subtract_multiple(x, shifted - rounder, step), LN2 / step
+    terms = [float(Fraction(term) * unit**power) for power, term in enumerate((1, *EXP[x.width]))]
+    return polynomial(rest, terms) * power_of_two(shifted) * undo
+
+
+def _exponential(x: Lanes, step: Fraction, halved: bool = False) -> Lanes:
+    """`2 ** (x / step)`."""
+    if x.emitter.has_avx512 and x.width == 32:
+        return _by_table(x, step=step, halved=halved)
+    return _by_polynomial(x, step, halved)
 
 
 def exp(x: Lanes) -> Lanes:
-    return _by_table(x, natural=True) if x.emitter.has_avx512 and x.width == 32 else call_libm("exp", x)
+    return _exponential(x, LN2)
 
 
 def exp2(x: Lanes) -> Lanes:
-    return _by_table(x, natural=False) if x.emitter.has_avx512 and x.width == 32 else call_libm("exp2", x)
+    return _exponential(x, Fraction(1))
+
+
+def exp10(x: Lanes) -> Lanes:
+    return _exponential(x, LOG10_2)
+
+
+def moderate_expm1(x: Lanes, saturating: bool = False, halved: bool = False) -> Lanes:
+    """For an `x` whose exponential is a normal number. `saturating` callers hide errors at large `x`."""
+    rounder = x.rounder + x.bias - halved
+    shifted = _in_steps(x, LN2, rounder)
+    n, scale = shifted - rounder, power_of_two(shifted)
+    rest = multiply_add(n, -float(LN2), x) if saturating else _subtract_multiple(x, n, LN2)
+    small = multiply_add(rest * rest, polynomial(rest, EXPM1[x.width]), rest)
+    return multiply_add(small, scale, scale - (0.5 if halved else 1))
+
+
+def expm1(x: Lanes) -> Lanes:
+    half = moderate_expm1(x.at_least(-40).at_most((x.bias + 1.25) * math.log(2)), halved=True)
+    return where(abs(x) < 2.0**-60, x, half + half)
+
+
+def tanh(x: Lanes) -> Lanes:
+    size = abs(x).at_most(20)
+    grown = moderate_expm1(size + size, saturating=True)
+    return (grown / (grown + 2)).times_sign_of(x)
+
+
+def cosh(x: Lanes) -> Lanes:
+    half = _exponential(abs(x), LN2, halved=True)
+    return half + 0.25 / half
+
+
+def sinh(x: Lanes) -> Lanes:
+    size = abs(x)
+    grown = moderate_expm1(size.at_most(20))
+    moderate = (grown + grown / (grown + 1)) * 0.5
+    return where(size > 20, _exponential(size, LN2, halved=True), moderate).with_sign_of(x)

@@ -36,8 +36,7 @@ class Emitter:
         return self.wrap(self.builder.op("arith.constant", type=type_, value=value))
 
     def _call(self, op: str, arguments: Sequence[Lanes], result: ir.Type, **attributes: Any) -> Lanes:
-        sizes = ir.mlir.DenseI32ArrayAttr.get
-        attributes.update(operandSegmentSizes=sizes([len(arguments), 0]), op_bundle_sizes=sizes([]))
+        attributes.update(_call_attributes(len(arguments)))
         return self.wrap(self.builder.op(op, *(each.value for each in arguments), type=result, **attributes))
 
     def intrinsic(self, name: str, arguments: Sequence[Lanes | int], result: ir.Type) -> Lanes:
@@ -45,19 +44,37 @@ class Emitter:
         given = [each if isinstance(each, Lanes) else self.constant(each, "i32", 0) for each in arguments]
         return self._call("llvm.call_intrinsic", given, result, intrin=f"llvm.{name}")
 
-    def call(self, symbol: str, arguments: Sequence[Lanes], result: str) -> Lanes:
-        """A call of a C function on scalars, declared in the enclosing module."""
+    def effect(self, name: str, argument: int) -> None:
+        """A call of an LLVM intrinsic that has no result."""
+        attributes = {"intrin": f"llvm.{name}", **_call_attributes(1)}
+        self.builder.create("llvm.call_intrinsic", [self.constant(argument, "i32", 0).value], (), attributes)
+
+    def call(
+        self, symbol: str, arguments: Sequence[Lanes], result: str, body: Callable[..., Lanes] | None = None
+    ) -> Lanes:
+        """Calls the C library's function, or a private one with `body` that is never inlined."""
         module = self.builder.point.block.owner.operation
         while module.name != "builtin.module":
             module = module.parent.operation
-        body = ir.body_of(module)
-        if all(ir.attribute_of(op, "sym_name") != symbol for op in ir.operations_of(body)):
-            signature = f"!llvm.func<{result} ({', '.join(each.element for each in arguments)})>"
-            declaration = {"sym_name": symbol, "function_type": ir.mlir.TypeAttr.get(ir.make_type(signature))}
-            with self.builder.at(ir.operations_of(body)[0]):
-                self.builder.create("llvm.func", attributes=declaration, regions=1)
-        callee = ir.mlir.FlatSymbolRefAttr.get(symbol)
-        return self._call("llvm.call", arguments, ir.make_type(result), callee=callee)
+        types, returned = [each.value.type for each in arguments], lanes_type(result, arguments[0].count)
+        if all(ir.attribute_of(op, "sym_name") != symbol for op in ir.operations_of(ir.body_of(module))):
+            signature = ir.make_type(f"!llvm.func<{returned} ({', '.join(map(str, types))})>")
+            attributes = {"sym_name": symbol, "function_type": ir.mlir.TypeAttr.get(signature)}
+            if body:
+                attributes["linkage"] = ir.mlir.Attribute.parse("#llvm.linkage<internal>")
+                attributes["no_inline"] = ir.mlir.UnitAttr.get()
+            with self.builder.at(ir.body_of(module)):
+                function = self.builder.create("llvm.func", attributes=attributes, regions=1)
+            if body:
+                block = self.builder.add_block(function.regions[0], types)
+                with self.builder.at(block):
+                    self.builder.create("llvm.return", [body(*map(self.wrap, block.arguments)).value])
+        return self._call("llvm.call", arguments, returned, callee=ir.mlir.FlatSymbolRefAttr.get(symbol))
+
+
+def _call_attributes(count: int) -> dict[str, Any]:
+    sizes = ir.mlir.DenseI32ArrayAttr.get
+    return {"operandSegmentSizes": sizes([count, 0]), "op_bundle_sizes": sizes([])}
 
 
 def _binary(on_floats: str, on_integers: str, swapped: bool = False) -> Callable[[Lanes, Operand], Lanes]:
@@ -96,6 +113,11 @@ class Lanes:
     @property
     def bias(self) -> int:
         return 127 if self.width == 32 else 1023
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds a small float to a whole number, which then fills the sum's low bits."""
+        return 1.5 * 2.0**self.precision
 
     def like(self, number: Operand, element: str | None = None) -> Lanes:
         """A number in each of as many lanes. Lanes pass through."""
@@ -181,6 +203,9 @@ class Lanes:
     def with_sign_of(self, other: Lanes) -> Lanes:
         return self.intrinsic("copysign", other)
 
+    def times_sign_of(self, other: Lanes) -> Lanes:
+        return (self.bits() ^ (other.bits() & 1 << self.width - 1)).as_float()
+
     def sqrt(self) -> Lanes:
         return self.intrinsic("sqrt")
 
@@ -246,12 +271,36 @@ def lane_by_lane(function: Callable[..., Lanes], operands: Sequence[Lanes], resu
     return emitter.wrap(emitter.builder.for_loop(first, last, one, initial, step)[0])
 
 
-def call_libm(name: str, *operands: Lanes, result: str | None = None) -> Lanes:
+def call_libm(name: str, *operands: Lanes) -> Lanes:
     """The C library's function for each lane: `name` for fp64, and with an `f` for fp32."""
     element = next(operand.element for operand in operands if operand.is_float)
     symbol, emitter = name + "f" * (element == "f32"), operands[0].emitter
-    returned = result or element
-    return lane_by_lane(lambda *scalars: emitter.call(symbol, scalars, returned), operands, returned)
+    return lane_by_lane(lambda *scalars: emitter.call(symbol, scalars, element), operands, element)
+
+
+def repeat(times: int, step: Callable[[Lanes], Lanes], x: Lanes) -> Lanes:
+    """A loop that applies `step` again and again."""
+    emitter = x.emitter
+    first, last, one = (emitter.builder.constant(number, "i32") for number in (0, times, 1))
+    results = emitter.builder.for_loop(
+        first, last, one, [x.value], lambda _, carried: [step(emitter.wrap(carried[0])).value]
+    )
+    return emitter.wrap(results[0])
+
+
+def outlined(name: str, body: Callable[..., Lanes], *operands: Lanes, result: str | None = None) -> Lanes:
+    """Calls the module's one copy of `body`. `name` tells it from other bodies with these operand types."""
+    first = operands[0]
+    symbol = f"tegula.{name}.{first.count}x{first.element}"
+    return first.emitter.call(symbol, operands, result or first.element, body)
+
+
+def in_fp64(function: Callable[..., Lanes]) -> Callable[..., Lanes]:
+    def apply(*operands: Lanes) -> Lanes:
+        element = next(operand.element for operand in operands if operand.is_float)
+        return function(*(each.to("f64") if each.is_float else each for each in operands)).to(element)
+
+    return apply
 
 
 def on_registers(function: Callable[..., Lanes]) -> Callable[..., Lanes]:
