@@ -1,6 +1,8 @@
 """Tegula: a block-level kernel language for NVIDIA GPUs and the CPU."""
 
-from tegula import compiler, hooks, language, runtime, settings
+import importlib
+
+from tegula import compiler, hooks, language, runtime, settings, tuning
 from tegula.compiler import compile
 from tegula.errors import (
     ArgumentError,
@@ -12,6 +14,7 @@ from tegula.errors import (
     SettingError,
     TegulaError,
     ToolchainError,
+    TuningError,
 )
 from tegula.hooks import set_allocator
 from tegula.language.host import next_power_of_2
@@ -27,14 +30,18 @@ from tegula.runtime import (
     register_adapter,
     reinterpret,
 )
+from tegula.tuning import Autotuner, Config, Heuristics, SearchSpace, autotune, heuristics
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
     "AsyncCompileMode",
+    "Autotuner",
     "CompilationError",
+    "Config",
     "FutureKernel",
+    "Heuristics",
     "InternalError",
     "JITFunction",
     "KernelFault",
@@ -42,13 +49,17 @@ __all__ = [
     "LaunchError",
     "MockTensor",
     "OutOfResources",
+    "SearchSpace",
     "SettingError",
     "TegulaError",
     "TensorWrapper",
     "ToolchainError",
+    "TuningError",
+    "autotune",
     "cdiv",
     "compile",
     "compiler",
+    "heuristics",
     "hooks",
     "jit",
     "language",
@@ -58,4 +69,15 @@ __all__ = [
     "runtime",
     "set_allocator",
     "settings",
+    "tune",
+    "tuning",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """What few programs need is imported on first use."""
+    if name == "tune":
+        return tuning.tune
+    if name in ("ops", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -93,3 +93,7 @@ class CudaSupportError(CudaError):
 
 class CudaOutOfMemory(CudaError, MemoryError):
     """A GPU has too little free memory."""
+
+
+class TuningError(TegulaError):
+    """A tuner is set up wrongly, or none of its configs works."""

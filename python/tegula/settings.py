@@ -108,3 +108,9 @@ sim_devices: int = _count("TEGULA_SIM_DEVICES") or 1
 
 sim_global_races: bool = _flag("TEGULA_SIM_GLOBAL_RACES")
 """Makes the simulator check global memory for races too, within and between programs."""
+
+tuning_file: str | None = _text("TEGULA_TUNING_FILE")
+"""One file for the tuning results of every kernel, in place of the cache folder."""
+
+print_tuning: bool = _flag("TEGULA_PRINT_TUNING")
+"""Prints each search's trials on standard error."""

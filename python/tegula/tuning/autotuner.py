@@ -1,0 +1,320 @@
+"""`@tegula.autotune`."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tegula import settings
+from tegula.errors import ArgumentError, TuningError
+from tegula.runtime import KernelInterface, MockTensor
+from tegula.runtime.dispatch import Shortcut
+from tegula.tuning.call import Call
+from tegula.tuning.config import Config, Configs, configs_for, list_configs
+from tegula.tuning.heuristics import innermost_kernel
+
+if TYPE_CHECKING:
+    from tegula.tuning.table import TrialTable
+
+_PRUNERS = ("early_config_prune", "perf_model", "top_k", "configs_top_k")
+_REMADE = ("_shortcut", "_this_thread", "base_fn", "cache", "trials")
+
+searcher: contextvars.ContextVar[Callable[..., TrialTable] | None] = contextvars.ContextVar(
+    "searcher", default=None
+)
+"""Stands in for the usual search. `tegula tune` sets it."""
+
+
+class _Choices(dict[tuple[Any, ...], Config]):
+    """The config for each key. Whatever changes it also reaches the native launch path."""
+
+    def __init__(self, changed: Callable[[], None]) -> None:
+        self._changed = changed
+
+    def clear(self) -> None:
+        super().clear()
+        self._changed()
+
+    def pop(self, *args: Any) -> Any:
+        self._changed()
+        return super().pop(*args)
+
+    def __delitem__(self, key: tuple[Any, ...]) -> None:
+        super().__delitem__(key)
+        self._changed()
+
+    def __setitem__(self, key: tuple[Any, ...], config: Config) -> None:
+        if key in self:
+            self._changed()
+        super().__setitem__(key, config)
+
+
+class Autotuner(KernelInterface[Any]):
+    """A kernel that picks its own config. `autotune` describes the arguments.
+
+    A subclass may override `prune_configs`, `_bench` and `run`.
+    """
+
+    def __init__(
+        self,
+        fn: Any,
+        arg_names: Sequence[str],
+        configs: Configs,
+        key: Sequence[str],
+        reset_to_zero: Sequence[str] | None = None,
+        restore_value: Sequence[str] | None = None,
+        pre_hook: Callable[..., Any] | None = None,
+        post_hook: Callable[..., Any] | None = None,
+        prune_configs_by: Mapping[str, Any] | None = None,
+        warmup: float | None = None,
+        rep: float | None = None,
+        use_cuda_graph: bool = False,
+        do_bench: Callable[..., Any] | None = None,
+        cache_results: bool = True,
+        *,
+        budget: float | None = None,
+        reference: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+        atol: float | None = None,
+        rtol: float | None = None,
+        results: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._kernel = innermost_kernel(fn, "@autotune")
+        self.__name__, self.__doc__ = self._kernel.__name__, self._kernel.__doc__
+        self.fn = fn
+        self.arg_names = list(arg_names)
+        self.configs = list_configs(configs or ()) or [Config({})]
+        self.keys = _names(key)
+        self.reset_to_zero, self.restore_value = _names(reset_to_zero), _names(restore_value)
+        self.pre_hook, self.post_hook = pre_hook, post_hook
+        self.user_defined_pre_hook, self.user_defined_post_hook = pre_hook is not None, post_hook is not None
+        pruners = dict(prune_configs_by or {})
+        self.early_config_prune, self.perf_model = pruners.get(_PRUNERS[0]), pruners.get(_PRUNERS[1])
+        self.configs_top_k = pruners.get("top_k", pruners.get("configs_top_k", 1.0))
+        self.num_warmups, self.num_reps, self.use_cuda_graph = warmup, rep, use_cuda_graph
+        self.do_bench, self.cache_results, self.results = do_bench, cache_results, results
+        self.budget, self.reference, self.atol, self.rtol = budget, reference, atol, rtol
+        self._effects_declared = any(each is not None for each in (restore_value, reset_to_zero, pre_hook))
+        self._check(pruners)
+        self._start_afresh()
+
+    def _check(self, pruners: Mapping[str, Any]) -> None:
+        if unknown := [name for name in pruners if name not in _PRUNERS]:
+            raise TuningError(f"prune_configs_by takes {', '.join(_PRUNERS[:3])}, but not {unknown[0]!r}")
+        top_k = self.configs_top_k
+        if self.perf_model and not (top_k >= 1 if isinstance(top_k, int) else 0 < (top_k or 0) <= 1):
+            raise TuningError(f"top_k must be a count, or a fraction up to 1.0, but is {top_k!r}")
+        if unknown := [
+            name for name in self.reset_to_zero + self.restore_value if name not in self.arg_names
+        ]:
+            raise TuningError(f"{self.__name__} has no parameter `{unknown[0]}` to reset or restore")
+        if self.budget is not None and not self.budget > 0:
+            raise TuningError(f"the budget must be a positive number of seconds, but is {self.budget!r}")
+
+    def _start_afresh(self) -> None:
+        self._shortcut = Shortcut(
+            self, inner=self.fn, key=[name for name in self.keys if name in self.arg_names]
+        )
+        self._this_thread = threading.local()
+        self.base_fn = self._kernel.fn
+        self.cache: dict[tuple[Any, ...], Config] = _Choices(self._shortcut.forget)
+        self.best_config: Config | None = None
+        self.trials: TrialTable | None = None
+        self.configs_timings: dict[Config, list[float]] = {}
+        self.bench_time = 0.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in _REMADE}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "cache" and not isinstance(value, _Choices):
+            self._shortcut.forget()
+            given, value = value, _Choices(self._shortcut.forget)
+            value.update(given)
+        super().__setattr__(name, value)
+
+    @property
+    def nargs(self) -> dict[str, Any] | None:
+        """The positional arguments, by name, of the launch that this thread is tuning."""
+        return getattr(self._this_thread, "nargs", None)
+
+    @nargs.setter
+    def nargs(self, value: dict[str, Any] | None) -> None:
+        self._this_thread.nargs = value
+
+    def __getitem__(self, grid: Any) -> Any:
+        if type(self).run is not Autotuner.run:
+            return super().__getitem__(grid)
+        return self._shortcut.bind(grid)
+
+    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        if warmup:
+            return self.warmup(*args, grid=grid, **kwargs)[0]
+        call = Call(self._kernel, self.keys, grid, args, kwargs)
+        config = self.cache.get(call.key)
+        if config is None:
+            config = self.cache[call.key] = self._choose(call)
+        self.best_config = config
+        extra = call.extended_by(config)
+        if config.pre_hook is not None:
+            config.pre_hook(call.arguments | extra)
+        compiled = self.fn.run(*args, grid=grid, warmup=False, **extra)
+        if config.pre_hook is None and call.keyed_by_plain_values:
+            added = {name: value for name, value in extra.items() if name not in kwargs}
+            self._shortcut.remember(args, kwargs, added, notes={"best_config": config})
+        return compiled
+
+    def warmup(self, *args: Any, grid: Any = None, **kwargs: Any) -> list[Any]:
+        """Compiles every config that works for these arguments, and launches nothing."""
+        from tegula.tuning.contest import Contest
+
+        call = Call(self._kernel, self.keys, grid or (1,), tuple(map(MockTensor.wrap_dtype, args)), kwargs)
+        return Contest(self, call).compile_all(self._entrants(call))
+
+    def prune_configs(self, kwargs: dict[str, Any]) -> list[Config]:
+        """The configs to try on the arguments `self.nargs` and `kwargs`."""
+        named, target = self.nargs or {}, getattr(self._this_thread, "target", None)
+        configs = configs_for(target, self.configs) if target else self.configs
+        configs = [config for config in configs if config.suits(self._kernel_defaults() | named | kwargs)]
+        if self.early_config_prune and configs:
+            configs = list(self.early_config_prune(configs, named, **kwargs))
+        if model := self.perf_model:
+            top_k = self.configs_top_k
+            count = top_k if isinstance(top_k, int) else max(1, int(len(configs) * top_k))
+            if len(configs) > count:
+                configs = sorted(configs, key=lambda each: model(**named | kwargs | each.all_kwargs()))[
+                    :count
+                ]
+        return configs
+
+    def _kernel_defaults(self) -> dict[str, Any]:
+        parameters = self._kernel.signature.parameters.values()
+        return {each.name: each.default for each in parameters if each.default is not each.empty}
+
+    def _bench(self, *args: Any, config: Config, **meta: Any) -> list[float]:
+        """The median time of one config in ms, and the 20th and 80th percentiles.
+
+        If a subclass overrides it, that times each config in place of the usual race.
+        """
+        from tegula.tuning.contest import Contest
+
+        grid, _ = meta.pop("grid"), meta.pop("warmup", None)
+        return Contest(self, Call(self._kernel, self.keys, grid, args, meta)).quantiles(config)
+
+    def _entrants(self, call: Call) -> list[Config]:
+        self.nargs, self._this_thread.target = call.positional, call.placement.target
+        try:
+            configs = self.prune_configs({"grid": call.grid, "warmup": False} | call.kwargs)
+        finally:
+            self.nargs = self._this_thread.target = None
+        if not configs:
+            raise TuningError(
+                f"none of the {len(self.configs)} configs of {self.__name__} is left for these arguments on "
+                f"{call.placement.target}: see their targets, the constraints and prune_configs_by"
+            )
+        for config in configs:
+            if twice := sorted(config.kwargs.keys() & (call.positional.keys() | call.kwargs.keys())):
+                raise ArgumentError(
+                    f"`{twice[0]}` of {self.__name__} is set by its configs, so do not pass it"
+                )
+        return configs
+
+    def _choose(self, call: Call) -> Config:
+        configs = self._entrants(call)
+        if len(self.configs) > 1:
+            # Trials start from the memory as it is now, so one reset serves them and the real launch.
+            self._reset(call)
+        if len(configs) == 1 and self.reference is None:
+            return configs[0]
+
+        from tegula.tuning.search import search
+
+        started = time.perf_counter()
+        self.nargs = call.positional
+        try:
+            table = (searcher.get() or search)(self, call, configs)
+        finally:
+            self.nargs = None
+        self.trials, self.bench_time = table, time.perf_counter() - started
+        self.configs_timings = {table.config_of(each): [each.ms] * 3 for each in table if each.ms is not None}
+        best = table.best_config
+        if self.pre_hook is not None:
+            self.pre_hook(call.arguments | call.extended_by(best), reset_only=True)
+        if settings.print_tuning:
+            print(
+                f"{table}\nchosen in {self.bench_time:.2f} s for {call.key_by_name}: {best}", file=sys.stderr
+            )
+        return best
+
+    def _reset(self, call: Call) -> None:
+        for name in () if self.pre_hook else self.reset_to_zero:
+            if (array := call.arguments.get(name)) is None:
+                continue
+            if hasattr(array, "zero_"):
+                array.detach().zero_()
+            else:
+                array[...] = 0
+
+
+def _names(given: Sequence[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or ())
+
+
+def autotune(
+    configs: Configs,
+    key: Sequence[str],
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Callable[..., Any] | None = None,
+    post_hook: Callable[..., Any] | None = None,
+    warmup: float | None = None,
+    rep: float | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = True,
+    *,
+    budget: float | None = None,
+    reference: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    results: str | os.PathLike[str] | None = None,
+) -> Callable[[Any], Autotuner]:
+    """Makes a kernel use its fastest config. Finding it leaves no trace in the arguments.
+
+    Args:
+        configs: a list of `Config`s, a `SearchSpace`, or a dict from targets to either.
+        key: the arguments whose values call for a new choice. Array types and the device always do.
+        prune_configs_by: `early_config_prune(configs, named_args, **kwargs)` returns those to try, and
+            `perf_model(**arguments)` estimates a time, by which only the `top_k` are tried.
+        reset_to_zero: arrays to zero before the trials, and so before the launch that follows them.
+        restore_value: arrays to restore after each trial. Only a kernel that makes pointers from integers,
+            or has impure assembly, needs it.
+        pre_hook: `pre_hook(arguments)` runs before each trial launch, and with `reset_only=True` after all.
+        post_hook: `post_hook(arguments, exception=...)` runs after each trial launch.
+        warmup, rep: if given, each config is timed in full, for so many ms, as `do_bench` would.
+        use_cuda_graph: changes nothing, since a GPU's times never include the cost of launching.
+        do_bench: `do_bench(launch, quantiles=...)` times each config instead.
+        cache_results: whether trials are remembered on disk.
+        budget: seconds after which no more configs are started.
+        reference: `reference(arguments)` returns the expected arrays by name. A config whose output is
+            not within `atol` and `rtol` of them is skipped.
+        results: the file that remembers trials, in place of the cache folder.
+    """
+
+    def decorate(fn: Any) -> Autotuner:
+        return Autotuner(
+            fn, innermost_kernel(fn, "@autotune").arg_names, configs, key, reset_to_zero, restore_value,
+            pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph, do_bench, cache_results,
+            budget=budget, reference=reference, atol=atol, rtol=rtol, results=results,
+        )  # fmt: skip
+
+    return decorate
