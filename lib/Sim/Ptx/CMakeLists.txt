@@ -1,0 +1,26 @@
+add_library(TegulaSimPtx STATIC
+  Counters.cpp
+  Decoder.cpp
+  Functions.cpp
+  Hazards.cpp
+  Lexer.cpp
+  Memory.cpp
+  Module.cpp
+  Parser.cpp
+  Program.cpp
+  Reports.cpp
+  Scheduler.cpp
+  Warp.cpp
+  Instructions/Access.cpp
+  Instructions/Collective.cpp
+  Instructions/Control.cpp
+  Instructions/Convert.cpp
+  Instructions/Float.cpp
+  Instructions/Integer.cpp
+  Instructions/Move.cpp)
+target_include_directories(TegulaSimPtx PRIVATE .)
+# Registers are read as whatever type an instruction names, and every rounding is spelled out.
+target_compile_options(TegulaSimPtx PRIVATE
+  -O2 -fno-strict-aliasing -ffp-contract=off -fno-math-errno -fno-trapping-math)
+set_target_properties(TegulaSimPtx PROPERTIES
+  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

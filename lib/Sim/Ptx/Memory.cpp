@@ -1,0 +1,168 @@
+// Every access passes through here: bounds, alignment, hazards and traffic counts.
+
+#include "Machine.h"
+
+#include <cinttypes>
+
+namespace tegula::sim {
+namespace {
+
+constexpr unsigned kSectorBytes = 32, kBankRowBytes = 128;
+
+bool holds(const Allocation &allocation, uint64_t address, uint64_t size) {
+  uint64_t offset = address - allocation.address;
+  return offset < allocation.size && size <= allocation.size - offset;
+}
+
+[[noreturn]] void reportBadGlobal(const Warp &warp, unsigned lane, uint64_t address,
+                                  uint64_t size) {
+  const DeviceMemory &memory = warp.grid->memory;
+  std::string access = formatted("%" PRIu64 " bytes at %#" PRIx64, size, address);
+  auto fail = [&](const std::string &message) {
+    warp.fault(Fault::Kind::IllegalAddress, lane, message);
+  };
+  if (auto found = memory.find(address); found && !found->host)
+    fail("use after free: " + access +
+         formatted(" lie in a freed allocation of %" PRIu64 " bytes", found->size));
+  for (uint64_t distance = 0; distance <= 4096; distance = std::max<uint64_t>(1, 2 * distance))
+    for (uint64_t probe : {address - distance, address + distance})
+      if (auto near = memory.find(probe); near && near->host)
+        fail("out-of-bounds access to global memory: " + access +
+             formatted(", at offset %" PRId64 " of an allocation of %" PRIu64 " bytes",
+                       int64_t(address - near->address), near->size));
+  warp.fault(Fault::Kind::IllegalAddress, lane,
+             "out-of-bounds access to global memory: " + access +
+                 " lie in no device allocation (is it a host pointer?)");
+}
+
+std::byte *findGlobal(const Warp &warp, unsigned lane, uint64_t address, uint64_t size) {
+  Grid &grid = *warp.grid;
+  for (const Allocation &allocation : grid.recent)
+    if (holds(allocation, address, size))
+      return allocation.host + (address - allocation.address);
+  auto found = grid.memory.find(address);
+  if (!found || !found->host || !holds(*found, address, size))
+    reportBadGlobal(warp, lane, address, size);
+  grid.recent[grid.nextRecent++ % grid.recent.size()] = *found;
+  return found->host + (address - found->address);
+}
+
+unsigned countDistinct(uint64_t *values, unsigned count) {
+  if (!std::is_sorted(values, values + count))
+    std::sort(values, values + count);
+  return std::unique(values, values + count) - values;
+}
+
+/// The extra passes that shared memory needs. One pass serves 128 bytes, so wide accesses are taken
+/// half or a quarter of a warp at a time; lanes that want the same word share it.
+unsigned countConflicts(const Place *places, Mask mask, unsigned size) {
+  unsigned shift = std::countr_zero(std::clamp(size, 4u, 16u)), slots = kBankRowBytes >> shift;
+  unsigned conflicts = 0;
+  for (unsigned first = 0; first < kLanes; first += slots) {
+    uint64_t units[kLanes];
+    unsigned count = 0;
+    Mask taken = 0;
+    for (unsigned lane : Lanes{mask & Mask(lowBits(slots) << first)}) {
+      units[count] = places[lane].address >> shift;
+      taken |= 1u << (units[count++] & (slots - 1));
+    }
+    if (unsigned(std::popcount(taken)) == count)
+      continue;
+    uint8_t depth[kLanes] = {}, deepest = 0;
+    for (unsigned i = countDistinct(units, count); i--;)
+      deepest = std::max(deepest, ++depth[units[i] & (slots - 1)]);
+    conflicts += deepest - 1;
+  }
+  return conflicts;
+}
+
+} // namespace
+
+Place Warp::locate(unsigned lane, Space space, uint64_t address, uint64_t size,
+                   unsigned alignment) {
+  if (space == Space::Generic) {
+    space = Space::Global;
+    for (Space windowed : {Space::Shared, Space::Local, Space::Param})
+      if (address >> 48 == windowOf(windowed) >> 48)
+        space = windowed;
+    address -= windowOf(space);
+  }
+  if (address & (alignment - 1))
+    fault(Fault::Kind::Misaligned, lane,
+          formatted("misaligned access: the address %#" PRIx64 " is not a multiple of %u", address,
+                    alignment));
+  auto within = [&](const char *name, const std::byte *bytes, uint64_t start, uint64_t end) {
+    if (address < start || address > end || size > end - address)
+      fault(Fault::Kind::IllegalAddress, lane,
+            formatted("out-of-bounds access to %s memory: %" PRIu64 " bytes at offset %" PRId64
+                      " of %" PRIu64,
+                      name, size, int64_t(address - start), end - start));
+    return Place{const_cast<std::byte *>(bytes) + address, address, space};
+  };
+  switch (space) {
+  case Space::Shared:
+    // Shared addresses have 32 bits, whatever register holds them.
+    address = uint32_t(address);
+    return within("shared", program->shared.data(), kSharedBase, program->shared.size());
+  case Space::Local:
+    return within("local", local.data() + lane * size_t(grid->info.localBytes), 0,
+                  grid->info.localBytes);
+  case Space::Param:
+    return within("parameter", grid->launch.parameters.data(), 0, grid->launch.parameters.size());
+  default:
+    return {findGlobal(*this, lane, address, size), address, space};
+  }
+}
+
+Accessor Warp::accessor(unsigned lane) const {
+  uint32_t instruction = current - grid->code.instructions.data();
+  Stamp stamp{clock, uint32_t(program->number), instruction, current->order != Order::Weak,
+              thread(lane)};
+  return {stamp, thread(lane), &knows};
+}
+
+void Warp::checkRead(const Accessor &by, const Place &place, uint64_t size) {
+  bool shared = place.space == Space::Shared;
+  if (shared || (place.space == Space::Global && grid->launch.checkGlobalRaces))
+    if (auto hazard = (shared ? program->shadow : grid->shadow).read(by, place.address, size))
+      report(*hazard, by, place.space, false);
+}
+
+void Warp::checkWrite(const Accessor &by, const Place &place, uint64_t size, bool unchanged) {
+  bool shared = place.space == Space::Shared;
+  if (place.space == Space::Param || place.space == Space::Const)
+    fault(Fault::Kind::IllegalAddress, by.thread % kLanes, "a write to read-only memory");
+  if (!unchanged && (place.space == Space::Global || by.stamp.strong))
+    grid->progress();
+  if (shared || (place.space == Space::Global && grid->launch.checkGlobalRaces))
+    if (auto hazard =
+            (shared ? program->shadow : grid->shadow).write(by, place.address, size, unchanged))
+      report(*hazard, by, place.space, true);
+}
+
+void Warp::load(unsigned lane, const Place &place, void *data, uint64_t size) {
+  checkRead(accessor(lane), place, size);
+  std::memcpy(data, place.bytes, size);
+}
+
+void Warp::store(unsigned lane, const Place &place, const void *data, uint64_t size) {
+  checkWrite(accessor(lane), place, size, !std::memcmp(place.bytes, data, size));
+  std::memcpy(place.bytes, data, size);
+}
+
+void Warp::countTraffic(const Place *places, Mask mask, unsigned size) {
+  uint64_t sectors[kLanes];
+  unsigned count = 0;
+  Mask shared = 0;
+  for (unsigned lane : Lanes{mask}) {
+    if (places[lane].space == Space::Global)
+      sectors[count++] = places[lane].address / kSectorBytes;
+    shared |= Mask(places[lane].space == Space::Shared) << lane;
+  }
+  if (count)
+    tally().sectors += countDistinct(sectors, count);
+  if (shared)
+    tally().conflicts += countConflicts(places, shared, size);
+}
+
+} // namespace tegula::sim

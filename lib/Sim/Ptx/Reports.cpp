@@ -1,0 +1,120 @@
+// The wording of faults.
+
+#include "Machine.h"
+
+#include <cinttypes>
+#include <cstdarg>
+#include <cstdio>
+
+namespace tegula::sim {
+namespace {
+
+std::string coordinates(uint64_t index, const std::array<uint32_t, 3> &extents) {
+  return formatted("(%u, %u, %u)", unsigned(index % extents[0]),
+                   unsigned(index / extents[0] % extents[1]),
+                   unsigned(index / extents[0] / extents[1]));
+}
+
+/// The instruction that ends the asynchronous access `stamp`, or null if it is an ordinary one.
+const char *waitFor(const Program &program, const Stamp &stamp) {
+  if (stamp.clock == Stamp::kPending)
+    return "cp.async.wait_group";
+  if (stamp.actor < kMostThreads)
+    return nullptr;
+  constexpr const char *waits[] = {"mbarrier.try_wait", "wgmma.wait_group",
+                                   "cp.async.bulk.wait_group"};
+  return waits[int(program.agents[stamp.actor - kMostThreads])];
+}
+
+} // namespace
+
+std::string formatted(const char *format, ...) {
+  va_list arguments, again;
+  va_start(arguments, format);
+  va_copy(again, arguments);
+  std::string text(std::max(0, std::vsnprintf(nullptr, 0, format, arguments)), '\0');
+  std::vsnprintf(text.data(), text.size() + 1, format, again);
+  va_end(again);
+  va_end(arguments);
+  return text;
+}
+
+std::string Code::fileOf(const Location &location) const {
+  auto found = files.find({location.source, location.file});
+  return found == files.end() ? "" : found->second;
+}
+
+std::string Grid::describeThread(uint64_t program, unsigned thread) const {
+  return "program " + coordinates(program, launch.grid) + ", thread " +
+         coordinates(thread, launch.block);
+}
+
+std::string Grid::describe(const Instruction &instruction) const {
+  std::string text;
+  for (uint32_t at = instruction.location; at; at = code.locations[at].caller)
+    text += (text.empty() ? "  at " : "  called from ") + code.fileOf(code.locations[at]) + ":" +
+            std::to_string(code.locations[at].line) + "\n";
+  return text + formatted("  PTX line %u: ", instruction.ptxLine) + std::string(instruction.opcode);
+}
+
+void Warp::fault(Fault::Kind kind, unsigned lane, const std::string &message) const {
+  size_t headline = std::min(message.find('\n'), message.size());
+  throw Fault{kind, message.substr(0, headline) + "\n  in kernel " + grid->info.name + ", " +
+                        grid->describeThread(program->number, thread(lane)) + "\n" +
+                        grid->describe(*current) + message.substr(headline)};
+}
+
+void Warp::report(const Hazard &hazard, const Accessor &by, Space space, bool writes) const {
+  unsigned lane = by.thread == kNoActor ? 0 : by.thread % kLanes;
+  bool shared = space == Space::Shared, wrote = hazard.kind != Hazard::AfterRead;
+  std::string where = shared ? formatted("offset %" PRIu64, hazard.address - kSharedBase)
+                             : formatted("address %#" PRIx64, hazard.address);
+  if (hazard.kind == Hazard::Unwritten)
+    fault(Fault::Kind::Hazard, lane, "read of unwritten shared memory at " + where);
+  const Stamp &earlier = hazard.earlier;
+  std::string message;
+  if (hazard.kind == Hazard::NoProxyFence)
+    message = "missing proxy fence: an asynchronous operation reads shared memory at " + where +
+              " with no fence.proxy.async since it was written";
+  else if (const char *wait = waitFor(*program, earlier))
+    message = std::string(writes ? "reuse of an asynchronous operation's buffer"
+                                 : "use of an asynchronous result") +
+              " before the wait (" + wait + ", and a barrier if another thread waits), at " +
+              where + " of shared memory";
+  else
+    message =
+        formatted("%s-memory race: a %s at %s follows another thread's %s with %s between",
+                  shared ? "shared" : "global", writes ? "write" : "read", where.c_str(),
+                  wrote ? "write" : "read",
+                  earlier.program == by.stamp.program ? "no barrier" : "no release and acquire");
+  message += wrote ? "\nthe earlier write was" : "\nthe earlier read was";
+  if (earlier.actor < kMostThreads)
+    message += " by " + grid->describeThread(earlier.program, earlier.actor);
+  fault(Fault::Kind::Hazard, lane,
+        message + "\n" + grid->describe(grid->code.instructions[earlier.instruction]));
+}
+
+void Program::reportDeadlock(const std::string &cause) const {
+  // A warp that spins says more than those that wait for it at a barrier.
+  const Warp *first = nullptr;
+  for (const Warp &warp : warps)
+    if (warp.state != Warp::Done &&
+        (!first || (warp.state == Warp::Running && first->state != Warp::Running)))
+      first = &warp;
+  std::string message = "deadlock: " + cause;
+  std::vector<const Instruction *> shown{first->current};
+  for (const Warp &warp : warps) {
+    if (warp.state == Warp::Done || std::count(shown.begin(), shown.end(), warp.current))
+      continue;
+    shown.push_back(warp.current);
+    message += formatted("\nwarp %u is\n", warp.index) + grid->describe(*warp.current);
+  }
+  for (const auto &[address, barrier] : mbarriers)
+    if (barrier.valid && (barrier.bytes || barrier.pending != barrier.expected))
+      message +=
+          formatted("\nthe mbarrier at offset %u still expects %u arrivals and %" PRId64 " bytes",
+                    address - kSharedBase, barrier.pending, barrier.bytes);
+  first->fault(Fault::Kind::Deadlock, firstLane(first->live), message);
+}
+
+} // namespace tegula::sim
