@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 from tegula.errors import CompilationError
-from tegula.language.casts import cast
-from tegula.language.dtypes import storage_type
+from tegula.language.casts import cast, to_integers
+from tegula.language.dtypes import int64, storage_type
+from tegula.language.loops import repeat_while
+from tegula.language.reductions import reduce_or
 from tegula.language.memory import as_mask, as_stored, pointee
-from tegula.language.shapes import broadcast_all
-from tegula.language.tiles import constant_choice, emit, method, tensor
+from tegula.language.shapes import broadcast_all, broadcast_to, item
+from tegula.language.tiles import constant_choice, emit, emit_effect, method, tensor
 
 
 class AtomicUpdate(Protocol):
@@ -18,10 +20,11 @@ class AtomicUpdate(Protocol):
     ) -> tensor: ...
 
 
-def _ordering(sem: Any, scope: Any) -> dict[str, str]:
+def _ordering(
+    sem: Any, scope: Any, allowed: tuple[str, ...] = ("acq_rel", "acquire", "release", "relaxed")
+) -> dict[str, str]:
     return {
-        "ordering": constant_choice(sem, "sem", (None, "acq_rel", "acquire", "release", "relaxed"))
-        or "acq_rel",
+        "ordering": constant_choice(sem, "sem", (None, *allowed)) or allowed[0],
         "scope": constant_choice(scope, "scope", (None, "gpu", "cta", "sys")) or "gpu",
     }
 
@@ -32,7 +35,7 @@ def _update(name: str, on_signed: str, on_unsigned: str, on_floats: str | None, 
     ) -> tensor:
         element = pointee(pointer, name, writes=True)
         kind = on_floats if element.is_floating() else on_signed if element.is_int_signed() else on_unsigned
-        if kind is None or (element.is_fp8() and kind != "xchg"):
+        if kind is None or ((element.is_fp8() or element.is_ptr()) and kind != "xchg"):
             raise CompilationError(f"{name} does not apply to {element}")
         if element.is_bool() and kind == "add":
             kind = "or"
@@ -63,3 +66,49 @@ def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: str | None = None, scope: 
     operands = broadcast_all(pointer, as_stored(cmp, element), as_stored(val, element))
     old = emit("tile.atomic_cas", operands, storage_type(element), operands[0].shape, **_ordering(sem, scope))
     return cast(old, element)
+
+
+@method
+def atomic_load(pointer: Any, mask: Any = None, sem: str | None = None, scope: str | None = None) -> tensor:
+    """Reads atomically, with "acquire" (the default) or "relaxed" order. Masked-off lanes give zero."""
+    element = pointee(pointer, "atomic_load")
+    operands = broadcast_all(pointer, *as_mask(mask))
+    order = _ordering(sem, scope, ("acquire", "relaxed"))
+    return cast(emit("tile.atomic_load", operands, storage_type(element), operands[0].shape, **order), element)
+
+
+@method
+def atomic_store(
+    pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
+) -> None:
+    """Writes atomically, with "release" (the default) or "relaxed" order."""
+    stored = as_stored(val, pointee(pointer, "atomic_store", writes=True))
+    order = _ordering(sem, scope, ("release", "relaxed"))
+    emit_effect("tile.atomic_store", broadcast_all(pointer, stored, *as_mask(mask)), **order)
+
+
+@method
+def atomic_poll(
+    pointer: Any,
+    expected_value: Any,
+    sem: str | None = None,
+    scope: str | None = None,
+    timeout_ns: Any = None,
+) -> tensor:
+    """Waits until each cell has held `expected_value`, and tells which did before the timeout."""
+    element = pointee(pointer, "atomic_poll")
+    if not element.is_int():
+        raise CompilationError(f"atomic_poll needs pointers to integers, but found {pointer.dtype}")
+    expected = broadcast_to(cast(expected_value, element), pointer.shape)
+    deadline = None
+    if timeout_ns is not None:
+        deadline = emit("tile.clock", [], int64, ()) + item(cast(to_integers(timeout_ns, "timeout_ns"), int64))
+
+    def unfinished(missing: tensor) -> tensor:
+        waiting = reduce_or(missing, None)
+        return waiting if deadline is None else waiting & (emit("tile.clock", [], int64, ()) < deadline)
+
+    def retry(missing: tensor) -> list[tensor]:
+        return [missing & (atomic_load(pointer, missing, sem, scope) != expected)]
+
+    return ~repeat_while([atomic_load(pointer, None, sem, scope) != expected], unfinished, retry)[0]

@@ -13,6 +13,7 @@ from tegula.language.tiles import (
     Shape,
     constant_choice,
     constant_dtype,
+    constant_flag,
     describe,
     emit,
     ir_type,
@@ -57,6 +58,8 @@ def type_of(value: Any) -> DType:
 def filled(number: float, dtype: DType, shape: Shape = ()) -> tensor:
     """A Python number in every element, rounded once to `dtype`."""
     saturates = dtype.is_fp8() or (isinstance(number, float) and dtype.is_int() and not dtype.is_bool())
+    if dtype.is_fp8() and number == 0 and math.copysign(1, number) > 0:
+        saturates = False
     if saturates or dtype.is_ptr():
         return cast(filled(number, int64 if dtype.is_ptr() else float64, shape), dtype)
     if dtype.is_int():
@@ -70,6 +73,20 @@ def filled(number: float, dtype: DType, shape: Shape = ()) -> tensor:
 def to_tensor(x: Any) -> tensor:
     """A Python number as a run-time scalar. Run-time values pass through."""
     return x if isinstance(x, tensor) else filled(x, type_of(x))
+
+
+def to_numbers(x: Any, action: str) -> tensor:
+    value = to_tensor(x)
+    if value.dtype.is_ptr():
+        raise CompilationError(f"{action} needs numbers, but found {describe(value)}")
+    return value
+
+
+def to_integers(x: Any, role: str) -> tensor:
+    value = to_tensor(x)
+    if not value.dtype.is_int():
+        raise CompilationError(f"{role} must be of an integer type, but is {describe(x)}")
+    return value
 
 
 def convert(value: Any, dtype: DType) -> tensor:
@@ -91,7 +108,7 @@ def cast(input: Any, dtype: DType, fp_downcast_rounding: str | None = None, bitc
         return x
     if x.dtype.is_ptr() or dtype.is_ptr():
         return _cast_pointer(x, dtype)
-    if bitcast:
+    if constant_flag(bitcast, "bitcast"):
         return _bitcast(x, dtype)
     if x.dtype.is_floating() and dtype.is_floating():
         return _cast_float(x, dtype, rounding == "rtz")
@@ -113,7 +130,7 @@ def cast(input: Any, dtype: DType, fp_downcast_rounding: str | None = None, bitc
     return emit("arith.extsi" if signed else "arith.extui", [x], dtype, x.shape)
 
 
-tensor.to = cast  # type: ignore[attr-defined]
+tensor.to = cast  # type: ignore[method-assign, assignment]
 
 
 def _bitcast(x: tensor, dtype: DType) -> tensor:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -26,12 +27,31 @@ class constexpr:
     def __getitem__(self, index: Any) -> Any:
         return self.value[unwrap(index)]
 
+    def logical_and(self, other: Any) -> constexpr:
+        return constexpr(self.value and unwrap(other))
+
+    def logical_or(self, other: Any) -> constexpr:
+        return constexpr(self.value or unwrap(other))
+
+    @property
+    def type(self) -> constexpr_type:
+        return constexpr_type(self.value)
+
+
+@dataclass(frozen=True)
+class constexpr_type:
+    """The type of one compile-time value."""
+
+    value: Any
+
 
 class const:
     """Annotates a pointer parameter that the kernel may not write through."""
 
 
 class PropagateNan(enum.Enum):
+    """Whether `maximum`, `minimum` and `clamp` skip NaN (`NONE`) or return it (`ALL`)."""
+
     NONE = 0
     ALL = 0xFFFF
 

@@ -8,8 +8,8 @@ from tegula.errors import CompilationError
 from tegula.language.casts import convert, fits, to_tensor
 from tegula.language.dtypes import dtype as DType
 from tegula.language.dtypes import int32
-from tegula.language.shapes import broadcast_to, reshape
-from tegula.language.tiles import constant_choice, constant_dtype, constant_int, constant_shape, emit, tensor
+from tegula.language.shapes import broadcast_to, expand_dims, reshape
+from tegula.language.tiles import Shape, constant_choice, constant_dtype, constant_int, constant_shape, emit, tensor
 from tegula.language.tracing import builtin
 
 
@@ -39,6 +39,11 @@ def arange(start: int, end: int) -> tensor:
     if not fits(start, int32) or not fits(end - 1, int32):
         raise CompilationError(f"arange({start}, {end}) does not fit in int32")
     return emit("tile.arange", [], int32, (end - start,), start=start)
+
+
+def positions(shape: Shape, axis: int) -> tensor:
+    """0, 1, 2 and so on along `axis`, ready to broadcast to `shape`."""
+    return expand_dims(arange(0, shape[axis]), [each for each in range(len(shape)) if each != axis])
 
 
 @builtin

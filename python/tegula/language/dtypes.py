@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tegula.errors import CompilationError
 
@@ -16,6 +16,10 @@ _FLOATS = {
     "bf16": ("bf16", "bfloat16", 16, 7, 127),
     "fp32": ("f32", "float32", 32, 23, 127),
     "fp64": ("f64", "float64", 64, 52, 1023),
+    # These have names, so that code can compare with them, but no value may have one.
+    "fp8e4b8": ("", "float8e4b8", 8, 3, 8),
+    "fp8e4b15": ("", "float8e4b15", 8, 3, 15),
+    "fp8e5b16": ("", "float8e5b16", 8, 2, 16),
 }
 
 
@@ -69,6 +73,24 @@ class dtype:
     def scalar(self) -> dtype:
         return self
 
+    @property
+    def cache_key_part(self) -> str:
+        return self.name
+
+    @staticmethod
+    def is_dtype(name: str) -> bool:
+        return name in dtype.SINT_TYPES + dtype.UINT_TYPES + dtype.FP_TYPES + dtype.OTHER_TYPES
+
+    def codegen_name(self) -> str:
+        """The name under `tl`."""
+        return self._public
+
+    def mangle(self) -> str:
+        return spell_type(self)
+
+    def with_element_ty(self, element_ty: dtype) -> dtype:
+        return element_ty
+
     def kind(self) -> dtype.KIND:
         if self.is_floating():
             return dtype.KIND.FLOATING
@@ -110,6 +132,12 @@ class dtype:
     def get_int_min_value(self) -> int:
         return -(1 << (self.int_bitwidth - 1)) if self.is_int_signed() else 0
 
+    if TYPE_CHECKING:
+        is_int1 = is_int8 = is_int16 = is_int32 = is_int64 = is_bool
+        is_uint8 = is_uint16 = is_uint32 = is_uint64 = is_void = is_bool
+        is_fp16 = is_bf16 = is_fp32 = is_fp64 = is_fp8e4nv = is_fp8e5 = is_bool
+        is_fp8e4b8 = is_fp8e4b15 = is_fp8e5b16 = is_bool
+
 
 def _add_name_test(name: str) -> None:
     def test(self: dtype) -> bool:
@@ -123,6 +151,8 @@ for _name in dtype.SINT_TYPES + dtype.UINT_TYPES + dtype.FP_TYPES + dtype.OTHER_
 
 
 class pointer_type(dtype):
+    """The type of a pointer to `element_ty`. A `const` one cannot be written through."""
+
     def __init__(self, element_ty: dtype, address_space: Any = "global", const: bool = False) -> None:
         if not isinstance(element_ty, dtype) or element_ty.is_block():
             raise CompilationError(f"a pointer must point to a dtype, not to {element_ty!r}")
@@ -131,13 +161,15 @@ class pointer_type(dtype):
         self.const = const
         self.name = f"{'const_' if const else ''}pointer<{element_ty}>"
         self.primitive_bitwidth, self.itemsize = 64, 8
-        self._ir = f"!tile.ptr<{storage_type(element_ty)._ir}>"
+        self._ir = f"!tile.ptr<{ir_name(storage_type(element_ty))}>"
 
     def __repr__(self) -> str:
         return self.name
 
 
 class block_type(dtype):
+    """The type of a tile."""
+
     def __init__(self, element_ty: dtype, shape: Any) -> None:
         self.element_ty = element_ty
         self.shape = tuple(int(size) for size in shape)
@@ -151,11 +183,26 @@ class block_type(dtype):
     def scalar(self) -> dtype:
         return self.element_ty
 
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.element_ty.itemsize
+
+    def get_block_shapes(self) -> tuple[int, ...]:
+        return self.shape
+
+    def with_element_ty(self, element_ty: dtype) -> dtype:
+        return block_type(element_ty, self.shape)
+
+    def mangle(self) -> str:
+        return f"{self.element_ty.mangle()}S{'_'.join(map(str, self.shape))}S"
+
 
 void = dtype("void")
 int1, int8, int16, int32, int64 = (dtype(f"int{bits}") for bits in (1, 8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
-float8e4nv, float8e5, float16, bfloat16, float32, float64 = (dtype(name) for name in _FLOATS)
+float16, bfloat16, float32, float64 = (dtype(name) for name in dtype.STANDARD_FP_TYPES)
+float8e4nv, float8e5 = dtype("fp8e4nv"), dtype("fp8e5")
+float8e4b8, float8e4b15, float8e5b16 = dtype("fp8e4b8"), dtype("fp8e4b15"), dtype("fp8e5b16")
 
 
 def storage_type(element: dtype) -> dtype:
@@ -164,6 +211,8 @@ def storage_type(element: dtype) -> dtype:
 
 
 def ir_name(element: dtype) -> str:
+    if not element._ir:
+        raise CompilationError(f"{element} is not supported: the fp8 types are tl.float8e4nv and tl.float8e5")
     return element._ir
 
 
@@ -190,3 +239,6 @@ def spell_type(element: dtype) -> str:
     if element.is_int():
         return f"{'i' if element.is_int_signed() else 'u'}{element.int_bitwidth}"
     return element.name
+
+
+pi32_t = pointer_type(int32)

@@ -1,10 +1,12 @@
-"""What a `for` statement can run over."""
+"""What `for` and `while` statements can run over, and loops for the language's own library."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tegula.language.tracing import builtin
+from tegula.language.tiles import tensor
+from tegula.language.tracing import builtin, tracer
 
 
 class _Bounds:
@@ -40,3 +42,28 @@ class range(_Bounds):
         self.num_stages = num_stages
         self.loop_unroll_factor = loop_unroll_factor
         self.flatten = flatten
+
+
+@builtin
+class condition:
+    """Wraps the test of a `while`, with a hint that never changes results."""
+
+    def __init__(self, arg1: Any, disable_licm: bool = False) -> None:
+        self.condition = arg1
+
+
+def repeat_while(
+    initial: Sequence[tensor], test: Callable[..., tensor], body: Callable[..., Sequence[tensor]]
+) -> list[tensor]:
+    """A run-time loop. Both functions take the carried values, which keep their types."""
+
+    def typed(handles: Sequence[Any]) -> list[tensor]:
+        return [tensor(handle, value.type) for handle, value in zip(handles, initial, strict=True)]
+
+    return typed(
+        tracer().builder.while_loop(
+            [value.handle for value in initial],
+            lambda carried: test(*typed(carried)).handle,
+            lambda carried: [value.handle for value in body(*typed(carried))],
+        )
+    )

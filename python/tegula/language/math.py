@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from tegula.errors import CompilationError
-from tegula.language.casts import cast, to_tensor, type_of
+from tegula.language.casts import cast, filled, to_tensor, type_of
 from tegula.language.constants import PropagateNan
-from tegula.language.dtypes import bfloat16, dtype, float32, float64
-from tegula.language.operators import where
+from tegula.language.dtypes import dtype, float32, float64
+from tegula.language.operators import binary, define_operator, where
 from tegula.language.promotion import common_type, meet, operation_type
-from tegula.language.tiles import constant_choice, emit, method, tensor
+from tegula.language.tiles import constant_choice, constant_flag, emit, method, static_value, tensor
 from tegula.language.tracing import builtin
 
 
@@ -64,8 +64,29 @@ def div_rn(x: Any, y: Any) -> tensor:
 @builtin
 def fma(x: Any, y: Any, z: Any) -> tensor:
     """`x * y + z`, rounded once."""
-    element = common_type(common_type(type_of(x), type_of(y)), type_of(z))
-    return _on_floats("fma", element, [x, y, z], "math.fma")
+    element = operation_type(x, y, z)
+    a, b, c = meet(element, x, y, z)
+    return a * b + c if element.is_int() else _on_floats("fma", element, [a, b, c], "math.fma")
+
+
+@builtin
+def fdiv(x: Any, y: Any, ieee_rounding: bool = False, approx: bool = False) -> tensor:
+    """`x / y`, correctly rounded with `ieee_rounding`. `approx` allows what `/` does anyway."""
+    if not constant_flag(ieee_rounding, "ieee_rounding"):
+        return binary("/", x, y)
+    if constant_flag(approx, "approx"):
+        raise CompilationError("fdiv takes ieee_rounding or approx, not both")
+    return div_rn(*meet(float64 if operation_type(x, y) == float64 else float32, x, y))
+
+
+@builtin
+def umulhi(x: Any, y: Any) -> tensor:
+    """The high half of the product, with the operands' bits read as unsigned."""
+    element = operation_type(x, y)
+    if not element.is_int() or element.int_bitwidth < 32:
+        raise CompilationError(f"umulhi needs integers of 32 or 64 bits, but found {element}")
+    a, b = meet(element, x, y)
+    return emit("tile.mulhi", [a, b], element, a.shape)
 
 
 @method
@@ -80,21 +101,28 @@ def abs(x: Any) -> tensor:
 @method
 def sigmoid(x: Any) -> tensor:
     """`1 / (1 + exp(-x))`."""
+    if not type_of(x).is_floating():
+        return exp(x)  # Refuses.
     return cast(1 / (1 + exp(-cast(x, common_type(type_of(x), float32)))), type_of(x))
 
 
 def _extreme(which: str, x: Any, y: Any, propagate_nan: PropagateNan) -> tensor:
     propagates = constant_choice(propagate_nan, "propagate_nan", tuple(PropagateNan)) == PropagateNan.ALL
-    element = common_type(*(float32 if type_of(each) == bfloat16 else type_of(each) for each in (x, y)))
+    element = operation_type(x, y)
     if element.is_ptr():
         raise CompilationError(f"{which}imum needs numbers, but found {element}")
     if element.is_fp8():
-        return cast(_extreme(which, cast(x, float32), cast(y, float32), propagate_nan), element)
+        a, b = meet(float32, *meet(element, x, y))
+        return cast(_extreme(which, a, b, propagate_nan), element)
     if element.is_floating():
         suffix = "imumf" if propagates else "numf"
     else:
         suffix = "si" if element.is_int_signed() else "ui"
     a, b = meet(element, x, y)
+    if element.is_bool():
+        return a | b if which == "max" else a & b
+    if element.is_int() and a.known is not None and b.known is not None:
+        return a if (a.known > b.known) == (which == "max") else b
     return emit(f"arith.{which}{suffix}", [a, b], element, a.shape)
 
 
@@ -113,14 +141,40 @@ def minimum(x: Any, y: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> 
 @builtin
 def clamp(x: Any, min: Any, max: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
     """`x`, limited to the range from `min` to `max`."""
+    x, min, max = meet(operation_type(x, min, max), x, min, max)
     return minimum(maximum(x, min, propagate_nan), max, propagate_nan)
 
 
-@method
-def cdiv(x: Any, div: Any) -> Any:
-    """The ceiling of `x / div`, for every sign. It also works outside kernels."""
-    if not isinstance(x, tensor) and not isinstance(div, tensor):
-        return -(-x // div)
-    quotient, remainder = x // div, x % div
-    rounds_up = (remainder != 0) & ((remainder < 0) == (div < 0))
-    return quotient + rounds_up if quotient.known is not None else where(rounds_up, quotient + 1, quotient)
+def power(base: Any, exponent: Any) -> tensor:
+    """`base ** exponent`. Integers wrap, and their negative powers truncate toward zero."""
+    element = operation_type(base, exponent)
+    if element.is_ptr():
+        raise CompilationError(f"`**` needs numbers, but found {element}")
+    x, n = meet(element, base, exponent)
+    known = static_value(exponent)
+    if element.is_int():
+        return _integer_power(x, n, known)
+    if isinstance(known, tensor) or known not in (0, 1, 2, 3, 4):
+        symbol = "__nv_pow" if element == float64 else "__nv_powf"
+        return _on_floats("`**`", element, [x, n], "tile.libcall", symbol=symbol)
+    return cast(_integer_power(cast(x, common_type(element, float32)), n, int(known)), element)
+
+
+def _integer_power(x: tensor, n: tensor, known: Any) -> tensor:
+    one = filled(1, x.dtype, x.shape)
+    result, square = one, x
+    if not isinstance(known, tensor) and known >= 0:
+        for bit in range(int(known).bit_length()):
+            square = square * square if bit else square
+            if known >> bit & 1:
+                result = square if result is one else result * square
+        return result
+    if x.dtype.is_bool():
+        return x | ~n
+    for bit in range(x.dtype.int_bitwidth - x.dtype.is_int_signed()):
+        result = where((n >> bit) & 1, binary("*", result, square, wraps=True), result)
+        square = binary("*", square, square, wraps=True)
+    return where((n >= 0) | (abs(x) == 1), result, 0) if x.dtype.is_int_signed() else result
+
+
+define_operator("**", power)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from tegula.errors import CompilationError
-from tegula.language.casts import cast, convert, to_tensor
+from tegula.language.casts import cast, filled, to_tensor
 from tegula.language.dtypes import dtype, int1, pointer_type, storage_type
 from tegula.language.shapes import broadcast_all, broadcast_to, common_shape
-from tegula.language.tiles import constant_choice, describe, emit, emit_effect, method, tensor
+from tegula.language.tiles import constant_choice, constant_flag, describe, emit, emit_effect, method, tensor
 from tegula.language.tracing import builtin
 
 _EVICTION_POLICIES = ("", None, "evict_normal", "evict_first", "evict_last")
@@ -34,7 +34,7 @@ def as_mask(mask: Any) -> list[tensor]:
 
 
 def as_stored(value: Any, element: dtype) -> tensor:
-    return cast(convert(value, element), storage_type(element))
+    return cast(cast(value, element), storage_type(element))
 
 
 def _hints(cache_modifier: Any, modifiers: tuple[str, ...], eviction_policy: Any) -> dict[str, str | None]:
@@ -46,35 +46,59 @@ def _hints(cache_modifier: Any, modifiers: tuple[str, ...], eviction_policy: Any
     }
 
 
+def _is_block_access(pointer: Any, action: str, for_tiles: tuple[Any, ...], for_blocks: tuple[Any, ...]) -> bool:
+    from tegula.language.views import block_pointer
+
+    if isinstance(pointer, block_pointer):
+        if any(option is not None for option in for_tiles):
+            raise CompilationError(f"{action} through a block pointer takes boundary_check, and no mask or other")
+        return True
+    if any(option not in ((), "", None) for option in for_blocks if not isinstance(option, tensor)):
+        raise CompilationError(f"boundary_check and padding_option are for block pointers: give {action} a mask")
+    return False
+
+
 @builtin
 def load(
     pointer: Any,
     mask: Any = None,
     other: Any = None,
-    *,
+    boundary_check: Any = (),
+    padding_option: str = "",
     cache_modifier: str = "",
     eviction_policy: str = "",
     volatile: bool = False,
 ) -> tensor:
-    """Reads memory. Where `mask` is false nothing is read, and the result is `other` or zero."""
+    """Reads memory. Where `mask` is false nothing is read, and the result is `other` or zero.
+
+    A block pointer takes `boundary_check` (axes) and `padding_option` ("zero" or "nan") instead.
+    """
     from tegula.ir import mlir
 
+    if _is_block_access(pointer, "load", (mask, other), (boundary_check, padding_option)):
+        return pointer.load(boundary_check, padding_option)
     element = pointee(pointer, "load")
     if mask is None and other is not None:
         raise CompilationError("load got `other` without a mask")
-    fill = [] if mask is None else [as_stored(0 if other is None else other, element)]
+    fill = [] if mask is None else [filled(0, storage_type(element)) if other is None else as_stored(other, element)]
     operands = broadcast_all(pointer, *as_mask(mask), *fill)
     hints = _hints(cache_modifier, (".ca", ".cg", ".cv"), eviction_policy)
-    flag = mlir.UnitAttr.get() if volatile else None
+    flag = mlir.UnitAttr.get() if constant_flag(volatile, "volatile") else None
     loaded = emit("tile.load", operands, storage_type(element), operands[0].shape, is_volatile=flag, **hints)
     return cast(loaded, element)
 
 
 @method
 def store(
-    pointer: Any, value: Any, mask: Any = None, *, cache_modifier: str = "", eviction_policy: str = ""
+    pointer: Any, value: Any, mask: Any = None, boundary_check: Any = (), cache_modifier: str = "", eviction_policy: str = ""
 ) -> None:
-    """Writes `value`, converted to the pointer's type, wherever `mask` is true."""
+    """Writes `value`, converted to the pointer's type, wherever `mask` is true.
+
+    A block pointer takes `boundary_check` (axes) instead of a mask.
+    """
+    if _is_block_access(pointer, "store", (mask,), (boundary_check,)):
+        pointer.store(value, boundary_check)
+        return
     stored = as_stored(value, pointee(pointer, "store", writes=True))
     hints = _hints(cache_modifier, (".wb", ".cg", ".cs", ".wt"), eviction_policy)
     operands = [pointer, stored, *as_mask(mask)]

@@ -8,13 +8,13 @@ from typing import Any
 
 from tegula.errors import CompilationError
 from tegula.language import dtypes
-from tegula.language.casts import cast, filled, to_tensor, type_of
+from tegula.language.casts import cast, filled, fits, to_tensor, type_of
 from tegula.language.dtypes import dtype as DType
 from tegula.language.dtypes import float16, float32, int1, int32, int64, uint64
-from tegula.language.promotion import common_type, meet, operation_type
+from tegula.language.promotion import meet, operation_type
 from tegula.language.shapes import broadcast_all
-from tegula.language.tiles import emit, tensor, value_type
-from tegula.language.tracing import builtin, tracer
+from tegula.language.tiles import constant_flag, emit, tensor, value_type
+from tegula.language.tracing import builtin, marks_signed_arithmetic, tracer
 
 
 def _quotient(a: int, b: int) -> int:
@@ -37,13 +37,22 @@ _ARITHMETIC: dict[str, tuple[str, str, str | None, Callable[[int, int], int]]] =
 }
 _COMPARISONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _ON_BOOLS = {"+": "|", "*": "&", "-": "^"}
+_DEFINED_ELSEWHERE: dict[str, Callable[[Any, Any], tensor]] = {}
 
 
-def binary(symbol: str, left: Any, right: Any) -> tensor:
+def define_operator(symbol: str, function: Callable[[Any, Any], tensor]) -> None:
+    """Gives an operator its meaning from a module that builds on this one."""
+    _DEFINED_ELSEWHERE[symbol] = function
+
+
+def binary(symbol: str, left: Any, right: Any, wraps: bool = False) -> tensor:
+    """With `wraps`, signed overflow is meant: no debug check reports it, and it is never widened."""
     if symbol in _COMPARISONS:
-        return _compare(symbol, to_tensor(left), to_tensor(right))
+        return _compare(symbol, left, right)
     if symbol in ("and", "or"):
         return binary("&" if symbol == "and" else "|", cast(left, int1), cast(right, int1))
+    if symbol in _DEFINED_ELSEWHERE:
+        return _DEFINED_ELSEWHERE[symbol](left, right)
     if type_of(left).is_ptr() or type_of(right).is_ptr():
         return _move_pointer(symbol, to_tensor(left), to_tensor(right))
 
@@ -63,14 +72,22 @@ def binary(symbol: str, left: Any, right: Any) -> tensor:
 
     # A shift is arithmetic if what is shifted is signed, whatever the amount's type.
     signed = (left.dtype if symbol == ">>" and isinstance(left, tensor) else dtype).is_int_signed()
+    marked = signed and not wraps and symbol in ("+", "-", "*") and marks_signed_arithmetic()
     if a.known is not None and b.known is not None and signed == dtype.is_int_signed():
         bad_shift = symbol in ("<<", ">>") and not 0 <= b.known < dtype.int_bitwidth
         if not bad_shift and not (symbol in ("//", "%") and b.known == 0):
-            return filled(fold(a.known, b.known), dtype)
-    return emit(f"arith.{on_signed if signed else on_unsigned}", [a, b], dtype, a.shape)
+            exact = fold(a.known, b.known)
+            if not marked or fits(exact, dtype):
+                return filled(exact, dtype)
+    if dtype.is_bool() and symbol not in ("&", "|", "^"):
+        return cast(binary(symbol, cast(a, int32), cast(b, int32)) & 1, int1)
+    name = f"arith.{on_signed if signed else on_unsigned}"
+    return emit(name, [a, b], dtype, a.shape, **{"tile.signed": marked or None})
 
 
 def _arithmetic_type(symbol: str, left: Any, right: Any) -> DType:
+    if symbol in ("/", "%") and (type_of(left).is_fp8() or type_of(right).is_fp8()):
+        left, right = (cast(x, float32) if type_of(x).is_fp8() else x for x in (left, right))
     dtype = operation_type(left, right)
     if symbol not in ("/", "//", "%"):
         return dtype
@@ -85,11 +102,11 @@ def _arithmetic_type(symbol: str, left: Any, right: Any) -> DType:
     return dtype if dtype == dtypes.float64 else float32
 
 
-def _compare(symbol: str, left: tensor, right: tensor) -> tensor:
-    if left.dtype.is_ptr() or right.dtype.is_ptr():
+def _compare(symbol: str, left: Any, right: Any) -> tensor:
+    if type_of(left).is_ptr() or type_of(right).is_ptr():
         left, right = cast(left, uint64), cast(right, uint64)
-    dtype = common_type(left.dtype, right.dtype)
-    a, b = meet(float16 if dtype.is_fp8() else dtype, left, right)
+    dtype = operation_type(left, right)
+    a, b = meet(float16 if dtype.is_fp8() else dtype, *meet(dtype, left, right))
     predicate = _COMPARISONS[symbol]
     if dtype.is_floating():
         predicate = "une" if predicate == "ne" else f"o{predicate}"
@@ -133,3 +150,27 @@ def where(condition: Any, x: Any, y: Any) -> tensor:
     """`x` where `condition` is true, else `y`. Both are always evaluated."""
     chosen, a, b = broadcast_all(cast(condition, int1), *meet(operation_type(x, y), x, y))
     return emit("arith.select", [chosen, a, b], a.dtype, a.shape)
+
+
+def _named(symbol: str, x: Any, y: Any, sanitize_overflow: Any) -> Any:
+    if isinstance(x, (int, float)) and isinstance(y, (int, float)):
+        return _ARITHMETIC[symbol][3](x, y)  # type: ignore[arg-type]
+    return binary(symbol, x, y, wraps=not constant_flag(sanitize_overflow, "sanitize_overflow"))
+
+
+@builtin
+def add(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
+    """`x + y`. With `sanitize_overflow=False`, a debug build lets signed integers wrap."""
+    return _named("+", x, y, sanitize_overflow)
+
+
+@builtin
+def sub(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
+    """`x - y`. With `sanitize_overflow=False`, a debug build lets signed integers wrap."""
+    return _named("-", x, y, sanitize_overflow)
+
+
+@builtin
+def mul(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
+    """`x * y`. With `sanitize_overflow=False`, a debug build lets signed integers wrap."""
+    return _named("*", x, y, sanitize_overflow)

@@ -7,6 +7,7 @@ from typing import Any
 from tegula.errors import CompilationError
 from tegula.language.casts import cast, filled, to_tensor
 from tegula.language.dtypes import dtype, float32, float64, int8, int32
+from tegula.language.operators import define_operator
 from tegula.language.promotion import common_type
 from tegula.language.shapes import broadcast_to
 from tegula.language.tiles import constant_choice, constant_dtype, emit, tensor
@@ -37,6 +38,8 @@ def dot(
         raise CompilationError(f"dot cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
     if a.dtype.is_ptr() or (a.dtype != b.dtype and not (a.dtype.is_fp8() and b.dtype.is_fp8())):
         raise CompilationError(f"dot needs numbers of one type, but found {a.dtype} and {b.dtype}")
+    if isinstance(input_precision, str):
+        input_precision = input_precision.lower()
     precision = constant_choice(input_precision, "input_precision", _PRECISIONS)
     if precision is not None and allow_tf32 is not None:
         raise CompilationError("dot takes input_precision or allow_tf32, not both")
@@ -53,7 +56,10 @@ def dot(
     operands = [cast(a, operand), cast(b, operand), start]
     product = emit("tile.dot", operands, total, shape, precision=precision if operand == float32 else "ieee")
 
-    if isinstance(acc, tensor) and acc.shape:
-        return cast(product, acc.dtype)
+    if out_dtype is None and isinstance(acc, tensor) and acc.shape and acc.dtype.is_floating():
+        out_dtype = acc.dtype
     narrows = out_dtype is not None and operand.name in ("fp16", "fp8e4nv", "fp8e5")
     return cast(product, constant_dtype(out_dtype, "out_dtype")) if narrows else product
+
+
+define_operator("@", dot)

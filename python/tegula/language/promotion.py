@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from tegula.errors import CompilationError
@@ -29,16 +30,19 @@ def common_type(a: dtype, b: dtype) -> dtype:
     return max(a, b, key=lambda integer: (integer.int_bitwidth, integer.is_int_unsigned()))
 
 
-def operation_type(left: Any, right: Any) -> dtype:
+def operation_type(*operands: Any) -> dtype:
     """Like `common_type`, but a Python number never widens a value of its own or a higher kind."""
-    for value, number in ((left, right), (right, left)):
-        if not isinstance(value, tensor) or isinstance(number, tensor) or value.dtype.is_ptr():
-            continue
-        if type_of(number).kind().value <= value.dtype.kind().value:
-            if value.dtype.is_int() and not fits(number, value.dtype):
-                raise CompilationError(f"{number} is outside the range of {value.dtype}: cast one operand")
-            return value.dtype
-    return common_type(type_of(left), type_of(right))
+    types = [operand.dtype for operand in operands if isinstance(operand, tensor)]
+    numbers = [operand for operand in operands if not isinstance(operand, tensor)]
+    if not types:
+        return functools.reduce(common_type, map(type_of, numbers))
+    found = functools.reduce(common_type, types)
+    for number in numbers:
+        if found.is_ptr() or type_of(number).kind().value > found.kind().value:
+            found = common_type(found, type_of(number))
+        elif found.is_int() and not fits(number, found):
+            raise CompilationError(f"{number} is outside the range of {found}: cast one operand")
+    return found
 
 
 def meet(dtype: dtype, *operands: Any) -> list[tensor]:

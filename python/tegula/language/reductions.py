@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tegula.errors import CompilationError
 from tegula.language import math
-from tegula.language.casts import cast, convert, to_tensor
+from tegula.language.casts import cast, convert, to_integers, to_numbers, to_tensor
+from tegula.language.creation import positions
+from tegula.language.operators import binary, where
 from tegula.language.dtypes import dtype as DType
 from tegula.language.dtypes import float32, int32, integer_type
-from tegula.language.shapes import broadcast_all, expand_dims, ravel
-from tegula.language.tiles import Shape, constant_axis, ir_type, method, tensor, value_type
+from tegula.language.shapes import broadcast_all, broadcast_to, expand_dims, ravel
+from tegula.language.tiles import Shape, constant_axis, constant_flag, constant_int, constant_shape, emit, ir_type, method, tensor, value_type
 from tegula.language.tracing import builtin, tracer
 
 
@@ -37,13 +39,17 @@ def emit_combining(
     return [tensor(result, value_type(e, shape)) for result, e in zip(op.results, elements, strict=True)]
 
 
+def as_sources(input: Any, action: str) -> list[tensor]:
+    """One tile or a tuple of them, in one shape."""
+    if isinstance(input, tuple) and not input:
+        raise CompilationError(f"{action} needs at least one tile")
+    return broadcast_all(*(to_tensor(each) for each in (input if isinstance(input, tuple) else (input,))))
+
+
 @method
 def reduce(input: Any, axis: int | None, combine_fn: Any, keep_dims: bool = False) -> Any:
     """Combines a tile, or a tuple of tiles, along `axis` with a jit function, in any order."""
-    several = isinstance(input, tuple)
-    if several and not input:
-        raise CompilationError("reduce needs at least one tile")
-    values = broadcast_all(*(to_tensor(each) for each in (input if several else (input,))))
+    values = as_sources(input, "reduce")
     rank = len(values[0].shape)
     axes = tuple(range(rank)) if axis is None else (constant_axis(axis, rank),)
     if axis is None and rank > 1:
@@ -52,39 +58,122 @@ def reduce(input: Any, axis: int | None, combine_fn: Any, keep_dims: bool = Fals
         before = values[0].shape
         after = before[: axes[0]] + before[axes[0] + 1 :]
         values = emit_combining("tile.reduce", values, after, combine_fn, axis=axes[0])
-    if keep_dims:
+    if constant_flag(keep_dims, "keep_dims"):
         values = [expand_dims(value, axes) for value in values]
-    return tuple(values) if several else values[0]
+    return tuple(values) if isinstance(input, tuple) else values[0]
 
 
-@builtin
-def _add(a: tensor, b: tensor) -> tensor:
-    return a + b
+def combiner(symbol: str) -> Callable[[tensor, tensor], tensor]:
+    """An operator as a combine function. Partial results may overflow when the total does not."""
+    return builtin(lambda a, b: binary(symbol, a, b, wraps=True))
+
+
+def accumulate(input: Any, dtype: DType | None, action: str, run: Callable[[tensor], tensor]) -> tensor:
+    """Applies `run` in the types that sums and products use."""
+    x = to_numbers(input, action)
+    if dtype is None and x.dtype.is_int():
+        dtype = integer_type(builtins.max(32, x.dtype.int_bitwidth), x.dtype.is_int_signed())
+    x = x if dtype is None else cast(x, dtype)
+    small_float = x.dtype.is_floating() and x.dtype.primitive_bitwidth < 32
+    return cast(run(cast(x, float32) if small_float else x), x.dtype)
 
 
 @method
 def sum(input: Any, axis: int | None = None, keep_dims: bool = False, dtype: DType | None = None) -> tensor:
     """The sum along `axis`. Integers under 32 bits widen to 32, and small floats add in fp32."""
-    x = to_tensor(input)
-    if dtype is None and x.dtype.is_int():
-        dtype = integer_type(builtins.max(32, x.dtype.int_bitwidth), x.dtype.is_int_signed())
-    x = x if dtype is None else cast(x, dtype)
-    small_float = x.dtype.is_floating() and x.dtype.primitive_bitwidth < 32
-    return cast(reduce(cast(x, float32) if small_float else x, axis, _add, keep_dims), x.dtype)
+    return accumulate(input, dtype, "sum", lambda x: reduce(x, axis, combiner("+"), keep_dims))
 
 
-def _widened(input: Any) -> tensor:
+@method
+def xor_sum(input: Any, axis: int | None = None, keep_dims: bool = False) -> tensor:
+    """The exclusive or of the integers along `axis`."""
+    return reduce(to_integers(input, "the input of xor_sum"), axis, combiner("^"), keep_dims)
+
+
+@method
+def reduce_or(input: Any, axis: int | None, keep_dims: bool = False) -> tensor:
+    """The bitwise or of the integers along `axis`."""
+    return reduce(to_integers(input, "the input of reduce_or"), axis, combiner("|"), keep_dims)
+
+
+def widened(input: Any) -> tensor:
     x = to_tensor(input)
     return x if x.dtype.primitive_bitwidth >= 32 else cast(x, float32 if x.dtype.is_floating() else int32)
 
 
-@method
-def max(input: Any, axis: int | None = None, *, keep_dims: bool = False) -> tensor:
-    """The largest element along `axis`, skipping NaN. Types under 32 bits widen to 32."""
-    return reduce(_widened(input), axis, math.maximum, keep_dims)
+def _extreme(choose: Any, input: Any, axis: int | None, with_index: Any, keep_dims: bool) -> Any:
+    x = widened(input)
+    if not constant_flag(with_index, "return_indices"):
+        return reduce(x, axis, choose, keep_dims)
+    # Two plain reductions vectorise on every target, which one over (value, index) pairs does not.
+    flat, along = (ravel(x), 0) if axis is None else (x, constant_axis(axis, len(x.shape)))
+    best = reduce(flat, along, choose)
+    spread = expand_dims(best, along)
+    found = (flat == spread) | (spread != spread) if x.dtype.is_floating() else flat == spread
+    index = reduce(where(found, positions(flat.shape, along), flat.shape[along]), along, math.minimum)
+    kept = (tuple(range(len(x.shape))) if axis is None else along) if constant_flag(keep_dims, "keep_dims") else ()
+    return expand_dims(cast(best, to_tensor(input).dtype), kept), expand_dims(index, kept)
 
 
 @method
-def min(input: Any, axis: int | None = None, *, keep_dims: bool = False) -> tensor:
-    """The smallest element along `axis`, skipping NaN. Types under 32 bits widen to 32."""
-    return reduce(_widened(input), axis, math.minimum, keep_dims)
+def max(
+    input: Any,
+    axis: int | None = None,
+    return_indices: bool = False,
+    return_indices_tie_break_left: bool = True,
+    keep_dims: bool = False,
+) -> Any:
+    """The largest element along `axis`, skipping NaN. Types under 32 bits widen to 32.
+
+    With `return_indices`, a pair: the element in its own type, and its lowest index.
+    """
+    return _extreme(math.maximum, input, axis, return_indices, keep_dims)
+
+
+@method
+def min(
+    input: Any,
+    axis: int | None = None,
+    return_indices: bool = False,
+    return_indices_tie_break_left: bool = True,
+    keep_dims: bool = False,
+) -> Any:
+    """The smallest element along `axis`, skipping NaN. Types under 32 bits widen to 32.
+
+    With `return_indices`, a pair: the element in its own type, and its lowest index.
+    """
+    return _extreme(math.minimum, input, axis, return_indices, keep_dims)
+
+
+@method
+def argmax(input: Any, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> tensor:
+    """The lowest index of the element that `max` gives."""
+    return _extreme(math.maximum, input, axis, True, keep_dims)[1]
+
+
+@method
+def argmin(input: Any, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> tensor:
+    """The lowest index of the element that `min` gives."""
+    return _extreme(math.minimum, input, axis, True, keep_dims)[1]
+
+
+@method
+def softmax(
+    x: Any, dim: int | None = None, *, keep_dims: bool | None = None, ieee_rounding: bool = False
+) -> tensor:
+    """The softmax along `dim`, by default the first axis. Small floats give fp32; `keep_dims` is ignored."""
+    axis = 0 if dim is None else dim
+    weights = math.exp(widened(x) - max(x, axis, keep_dims=True))
+    return math.fdiv(weights, sum(weights, axis, keep_dims=True), ieee_rounding)
+
+
+@method
+def histogram(input: Any, num_bins: int, mask: Any = None) -> tensor:
+    """How many elements equal 0, 1, 2 and so on. Others, and those where `mask` is false, are dropped."""
+    x, (bins,) = to_integers(input, "the input of histogram"), constant_shape(constant_int(num_bins, "num_bins"))
+    values = cast(x, int32)
+    if x.dtype.int_bitwidth > 32:
+        values = where((x >= 0) & (x < bins), values, -1)
+    if mask is not None:
+        values = where(broadcast_to(mask, x.shape), values, -1)
+    return emit("tile.histogram", [ravel(values)], int32, (bins,))

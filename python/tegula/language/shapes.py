@@ -71,6 +71,28 @@ def reshape(input: Any, *shape: Any, can_reorder: bool = False) -> tensor:
 
 
 @method
+def item(input: Any) -> tensor:
+    """The only element of a tile, as a scalar."""
+    return reshape(input, ())
+
+
+@method
+def squeeze(x: Any, dim: int) -> tensor:
+    """Removes an axis of size 1."""
+    shape = to_tensor(x).shape
+    axis = constant_axis(dim, len(shape))
+    if shape[axis] != 1:
+        raise CompilationError(f"squeeze needs an axis of size 1, but axis {axis} of {x} has {shape[axis]}")
+    return reshape(x, shape[:axis] + shape[axis + 1 :])
+
+
+@method
+def unsqueeze(x: Any, dim: int) -> tensor:
+    """Inserts an axis of size 1."""
+    return expand_dims(x, dim)
+
+
+@method
 def view(input: Any, *shape: Any) -> tensor:
     """Another name for `reshape`."""
     return reshape(input, *shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,7 +12,13 @@ from tegula.language import dtypes
 from tegula.language.dtypes import dtype as DType
 from tegula.language.tracing import builtin, tracer
 
+if TYPE_CHECKING:
+    from tegula.language.methods import TensorMethods
+else:
+    TensorMethods = object
+
 MAX_TILE_ELEMENTS = 1 << 20
+MAX_TILE_AXES = 20
 
 Shape = tuple[int, ...]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -35,7 +42,7 @@ def _unary_operator(symbol: str) -> Callable[[tensor], tensor]:
     return builtin(apply)
 
 
-class tensor:
+class tensor(TensorMethods):
     """A scalar or a tile that exists at run time.
 
     `known` is a scalar's value where the compiler knows it, as after `n = 4`. Such a scalar has
@@ -86,25 +93,22 @@ class tensor:
     __xor__, __rxor__ = _operator("^"), _operator("^", True)
     __lshift__, __rlshift__ = _operator("<<"), _operator("<<", True)
     __rshift__, __rrshift__ = _operator(">>"), _operator(">>", True)
+    __pow__, __rpow__ = _operator("**"), _operator("**", True)
+    __matmul__, __rmatmul__ = _operator("@"), _operator("@", True)
     __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
     __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
     __neg__, __pos__, __invert__ = _unary_operator("-"), _unary_operator("+"), _unary_operator("~")
     logical_and, logical_or = _operator("and"), _operator("or")
 
-    if TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> Callable[..., Any]:
-            """The functions marked `@method`."""
-
-
-class Composite:
+class Composite(abc.ABC):
     """A value with parts, such as a block pointer. Loops and branches carry it part by part."""
 
-    def parts(self) -> tuple[Any, ...]:
-        raise TypeError(f"{type(self).__name__} must define parts")
+    @abc.abstractmethod
+    def parts(self) -> tuple[Any, ...]: ...
 
-    def with_parts(self, parts: Sequence[Any]) -> Composite:
-        raise TypeError(f"{type(self).__name__} must define with_parts")
+    @abc.abstractmethod
+    def with_parts(self, parts: Sequence[Any]) -> Composite: ...
 
 
 def method(function: _Function) -> _Function:
@@ -125,6 +129,8 @@ def ir_type(dtype: DType, shape: Sequence[int] = ()) -> Any:
             f"a tile of shape {list(shape)} has {math.prod(shape)} elements, "
             f"and the limit is {MAX_TILE_ELEMENTS}"
         )
+    if len(shape) > MAX_TILE_AXES:
+        raise CompilationError(f"a tile has {len(shape)} axes, and the limit is {MAX_TILE_AXES}")
     return make_type(dtypes.ir_name(dtype), shape)
 
 
@@ -174,6 +180,7 @@ def constant_shape(sizes: Any) -> Shape:
     shape = constant_ints(sizes, "each size of a shape")
     if any(size < 1 for size in shape):
         raise CompilationError(f"the sizes of a tile must be positive, but are {list(shape)}")
+    ir_type(dtypes.int1, shape)  # Checks the limits.
     return shape
 
 
@@ -192,7 +199,20 @@ def constant_choice(value: Any, role: str, choices: Sequence[Any]) -> Any:
     return value
 
 
+def constant_flag(value: Any, role: str) -> bool:
+    if not isinstance(flag := static_value(value), (int, type(None))):
+        raise CompilationError(f"{role} must be True or False at compile time, but is {describe(value)}")
+    return bool(flag)
+
+
+def constant_text(value: Any, role: str) -> str:
+    if not isinstance(value, str):
+        raise CompilationError(f"{role} must be a string, but is {describe(value)}")
+    return value.encode(errors="backslashreplace").decode()
+
+
 def constant_dtype(value: Any, role: str = "dtype") -> DType:
     if not isinstance(value, DType) or value == dtypes.void:
         raise CompilationError(f"{role} must be a type such as tl.float32, but is {describe(value)}")
+    dtypes.ir_name(value.scalar)
     return value.scalar

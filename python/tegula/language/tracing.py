@@ -19,6 +19,9 @@ class Tracer(Protocol):
     target: str
     """Such as "cpu", "interpret" or "cuda:sm_90"."""
     debug: bool
+    assertions: bool
+    """Whether `device_assert` is compiled in, as it is under `debug`."""
+    has_large_arrays: bool
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Inlines a jit function, or calls a builtin."""
@@ -42,3 +45,8 @@ def builtin(function: _Function) -> _Function:
 
 def is_builtin(function: Any) -> bool:
     return getattr(function, "__tegula_builtin__", False) is True
+
+
+def marks_signed_arithmetic() -> bool:
+    """Whether a later pass needs `tile.signed` on the operations that are not meant to wrap."""
+    return tracer().debug or tracer().has_large_arrays

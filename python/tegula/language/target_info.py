@@ -1,0 +1,45 @@
+"""What the kernel is being compiled for. Each answer is a compile-time value."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tegula.language.tracing import builtin, tracer
+
+
+class Target(NamedTuple):
+    backend: str
+    """One of "cuda", "cpu" and "interpret"."""
+    arch: int
+    """The compute capability, such as 90; otherwise 0."""
+    warp_size: int
+
+
+@builtin
+def current_target() -> Target:
+    """The target of the kernel that is being compiled."""
+    backend, _, architecture = tracer().target.partition(":")
+    if backend != "cuda":
+        return Target(backend, 0, 1)
+    return Target(backend, int("".join(filter(str.isdigit, architecture))), 32)
+
+
+@builtin
+def is_cuda() -> bool:
+    """Whether the target is an NVIDIA GPU, real or simulated."""
+    return current_target().backend == "cuda"
+
+
+@builtin
+def cuda_capability_geq(major: int, minor: int = 0) -> bool:
+    """Whether the target is an NVIDIA GPU of at least this compute capability."""
+    return is_cuda() and current_target().arch >= major * 10 + minor
+
+
+@builtin
+def is_hip() -> bool:
+    """False: there is no AMD target."""
+    return False
+
+
+is_hip_cdna3 = is_hip_cdna4 = is_hip_gfx1250 = is_hip
