@@ -17,8 +17,10 @@ from tegula.errors import (
     TuningError,
 )
 from tegula.hooks import set_allocator
-from tegula.language.host import next_power_of_2
-from tegula.language.math import cdiv
+from tegula.language.aggregates import aggregate
+from tegula.language.division import cdiv
+from tegula.language.host import TensorDescriptor, next_power_of_2
+from tegula.language.source import constexpr_function, must_use_result
 from tegula.runtime import (
     AsyncCompileMode,
     FutureKernel,
@@ -52,17 +54,21 @@ __all__ = [
     "SearchSpace",
     "SettingError",
     "TegulaError",
+    "TensorDescriptor",
     "TensorWrapper",
     "ToolchainError",
     "TuningError",
+    "aggregate",
     "autotune",
     "cdiv",
     "compile",
     "compiler",
+    "constexpr_function",
     "heuristics",
     "hooks",
     "jit",
     "language",
+    "must_use_result",
     "next_power_of_2",
     "register_adapter",
     "reinterpret",

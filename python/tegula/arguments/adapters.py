@@ -14,6 +14,7 @@ from tegula.arguments.buffers import Unusable, as_buffer, element_type
 from tegula.backends.interface import Buffer
 from tegula.errors import ArgumentError
 from tegula.language import dtypes
+from tegula.language.host import TensorDescriptor
 
 _adapters: dict[type, Callable[[Any], Any]] = {}
 
@@ -135,3 +136,4 @@ def reinterpret(tensor: Any, dtype: Any) -> Any:
 
 _adapters[MockTensor] = MockTensor._buffer
 _adapters[TensorWrapper] = TensorWrapper._buffer
+_adapters[TensorDescriptor] = TensorDescriptor.parts

@@ -123,6 +123,6 @@ class ASTSource:
         from tegula import ir
         from tegula.frontend.kernel import build_kernel, symbol_name
 
-        module = build_kernel(self.fn, self.signature_for(target, options), target, options.debug)
+        module = build_kernel(self.fn, self.signature_for(target, options), target, options)
         ir.kernel_of(module).attributes["sym_name"] = ir.attribute(symbol_name(self.name))
         return module

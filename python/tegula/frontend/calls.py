@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
 import enum
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,11 +14,16 @@ from typing import Any
 import tegula.language as tl
 from tegula.errors import CompilationError, TegulaError
 from tegula.frontend.frames import capture, plain
-from tegula.language.tiles import describe, static_value, tensor
+from tegula.frontend.inspection import show
+from tegula.language.source import SourceFunction
+from tegula.language.tiles import Composite, describe, static_value, tensor
 from tegula.language.tracing import is_builtin
 
+_ABSENT = object()
+_SCALAR = tensor(None, tl.int32)
 
-def at_compile_time(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+
+def at_compile_time(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Runs Python on the user's constants, so whatever goes wrong is a mistake in the kernel."""
     try:
         return function(*args, **kwargs)
@@ -27,14 +34,26 @@ def at_compile_time(function: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 
 def attribute(owner: Any, name: str) -> Any:
-    if name == "value" and not hasattr(owner, name) and not isinstance(static_value(owner), tensor):
-        return static_value(owner)  # Kernels written for wrapped constants unwrap them this way.
-    try:
-        value = getattr(owner, name)
-    except AttributeError:
-        subject = f"`{owner.__name__}`" if hasattr(owner, "__name__") else describe(owner)
-        raise CompilationError(f"{subject} has no attribute `{name}`") from None
-    ours = isinstance(owner, tuple) or type(owner).__module__.startswith("tegula.language")
+    if not hasattr(type(owner), name) and not isinstance(owner, (type, types.ModuleType, Composite)):
+        # Kernels written for wrapped constants and tuples unwrap them this way.
+        if name == "value" and not hasattr(owner, name) and not isinstance(static_value(owner), tensor):
+            return static_value(owner)
+        if name == "values" and isinstance(owner, tuple):
+            return owner
+        if isinstance(owner, (int, float)) and hasattr(_SCALAR, name):
+            owner = tl.to_tensor(owner)
+    subject = f"`{owner.__name__}`" if hasattr(owner, "__name__") else describe(owner)
+    if name.startswith("__") and name not in ("__name__", "__class__"):
+        raise CompilationError(f"a kernel cannot read the attribute `{name}`")
+    value = at_compile_time(getattr, owner, name, _ABSENT)
+    if value is _ABSENT:
+        similar = difflib.get_close_matches(name, [each for each in dir(owner) if each[0] != "_"], n=1)
+        raise CompilationError(
+            f"{subject} has no attribute `{name}`" + "".join(f": did you mean `{s}`?" for s in similar)
+        )
+    if isinstance(value, SourceFunction) and inspect.getattr_static(type(owner), name, None) is value:
+        return types.MethodType(value, owner)
+    ours = isinstance(owner, (tuple, Composite)) or type(owner).__module__.startswith("tegula.language")
     return plain(value) if ours else capture(name, value)
 
 
@@ -81,6 +100,10 @@ _PYTHON_BUILTINS: dict[Any, Callable[..., Any]] = {
     float: _conversion(float, tl.float32),
     isinstance: _is_instance,
     getattr: _get_attribute,
+    print: show,
+    divmod: lambda a, b: (a // b, a % b),
+    pow: operator.pow,
+    type: lambda value: type(value),
     list: tuple,
     **{function: _eager(function) for function in (enumerate, zip, reversed, sorted)},
     **{function: function for function in (all, any, hasattr, len, round, slice, str, sum, tuple)},
@@ -94,10 +117,12 @@ def call_python(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         except TypeError:
             check_arguments(function, args, kwargs)
             raise
+    if getattr(function, "__triton_builtin__", False) is True:
+        return _call_foreign_builtin(function, args, kwargs)
     if isinstance(function, (type, types.BuiltinFunctionType)) and function in _PYTHON_BUILTINS:
         return plain(at_compile_time(_PYTHON_BUILTINS[function], *args, **kwargs))
     if isinstance(function, type) and issubclass(function, tuple):
-        return at_compile_time(function, *args, **kwargs)
+        return plain(at_compile_time(function, *args, **kwargs))
     if _is_pure(function):
         known = {name: static_value(value) for name, value in kwargs.items()}
         return plain(at_compile_time(function, *map(static_value, args), **known))
@@ -105,6 +130,17 @@ def call_python(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         raise CompilationError(f"{describe(function)} cannot be called")
     name = getattr(function, "__name__", repr(function))
     raise CompilationError(f"a kernel cannot call `{name}`: it is neither a @jit function nor part of tl")
+
+
+def _call_foreign_builtin(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A compile-time function written for Triton, as Inductor has them. It expects wrapped constants."""
+
+    def wrap(value: Any) -> Any:
+        return value if isinstance(value, (tensor, tuple, Composite)) else tl.constexpr(value)
+
+    keywords = {name: wrap(value) for name, value in kwargs.items()}
+    keywords |= dict.fromkeys({"_semantic", "_generator"} & inspect.signature(function).parameters.keys())
+    return plain(at_compile_time(function, *map(wrap, args), **keywords))
 
 
 def _is_pure(function: Any) -> bool:

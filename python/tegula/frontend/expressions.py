@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,10 +12,18 @@ from tegula.errors import CompilationError
 from tegula.frontend.calls import at_compile_time, attribute
 from tegula.frontend.control_flow import branch
 from tegula.frontend.frames import Frame, plain
+from tegula.frontend.inspection import pause
 from tegula.frontend.merging import Undefined
 from tegula.language import loops, operators
+from tegula.language.aggregates import aggregate_replace
+from tegula.language.casts import to_tensor
+from tegula.language.constants import rebuild_sequence
+from tegula.language.indexing import with_item
+from tegula.language.source import SourceFunction
 from tegula.language.tiles import describe, static_value, tensor
 from tegula.language.tracing import tracer
+
+MAX_CONSTANT_SIZE = 1 << 16
 
 _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -62,9 +71,37 @@ def evaluate(node: ast.expr, frame: Frame) -> Any:
 def apply_binary(op: ast.AST, left: Any, right: Any) -> Any:
     if isinstance(op, (ast.Eq, ast.NotEq)) and (left is None or right is None):
         return (left is right) == isinstance(op, ast.Eq)
+    name = _BINARY[type(op)].__name__.strip("_")
+    for owner, other, method in ((left, right, f"__{name}__"), (right, left, f"__r{name}__")):
+        if isinstance(overload := getattr(type(owner), method, None), SourceFunction):
+            return tracer().call(overload, (owner, other), {})
     if isinstance(left, (tuple, str)) or isinstance(right, (tuple, str)):
         left, right = static_value(left), static_value(right)
+    if not isinstance(left, tensor) and not isinstance(right, tensor):
+        _refuse_huge(op, left, right)
     return at_compile_time(_BINARY[type(op)], left, right)
+
+
+def _refuse_huge(op: ast.AST, left: Any, right: Any) -> None:
+    """Python would compute these for as long as memory lasts."""
+    size = 0
+    if isinstance(left, int) and isinstance(right, int):
+        bits = left.bit_length()
+        grown = {
+            ast.Pow: (bits - 1) * right,
+            ast.LShift: bits and bits + right,
+            ast.Mult: bits + right.bit_length(),
+        }
+        size = grown.get(type(op), 0)
+    elif isinstance(op, (ast.Mult, ast.Add)):
+        lengths = [
+            len(x) if isinstance(x, (tuple, str)) else x if isinstance(x, int) else 0 for x in (left, right)
+        ]
+        size = math.prod(lengths) if isinstance(op, ast.Mult) else sum(lengths) * (type(left) is type(right))
+    if size > MAX_CONSTANT_SIZE:
+        raise CompilationError(
+            f"this constant would have more than {MAX_CONSTANT_SIZE} bits or items, which is the limit"
+        )
 
 
 def _connect(word: str, operands: Sequence[Callable[[], Any]]) -> Any:
@@ -124,21 +161,56 @@ def iterate(value: Any, frame: Frame) -> Sequence[Any]:
         value = at_compile_time(range, value.start, value.end, value.step)
     elif not isinstance(value, tuple):
         raise CompilationError(f"expected a range or a tuple, but found {describe(value)}")
-    frame.budget.spend(at_compile_time(len, value))
+    frame.budget.spend(
+        max(0, -((value.start - value.stop) // value.step)) if isinstance(value, range) else len(value)
+    )
     return value
 
 
-def _call(node: ast.Call, frame: Frame) -> Any:
+def _call(node: ast.Call, frame: Frame, is_used: bool = True) -> Any:
     function, args = evaluate(node.func, frame), _items(node.args, frame)
     kwargs: dict[str, Any] = {}
     for keyword in node.keywords:
         value = evaluate(keyword.value, frame)
         kwargs.update({keyword.arg: value} if keyword.arg else at_compile_time(dict, value))
+    if function is breakpoint:
+        return pause(frame)
+    if not is_used and (advice := getattr(function, "must_use_result", False)):
+        problem = f"the result of {function.__name__} is not used"
+        raise CompilationError(f"{problem}: {advice}" if isinstance(advice, str) else problem)
     return tracer().call(function, args, kwargs)
 
 
+def discard(node: ast.expr, frame: Frame) -> None:
+    """An expression that stands as a statement."""
+    if isinstance(node, ast.Call):
+        with frame.at(node):
+            _call(node, frame, is_used=False)
+    else:
+        evaluate(node, frame)
+
+
+def run_time(value: Any) -> Any:
+    """A number that is assigned to an unannotated name becomes a run-time scalar."""
+    if isinstance(value, tuple):
+        return rebuild_sequence(value, [run_time(item) for item in value])
+    return to_tensor(value) if type(value) in (bool, int, float) else value
+
+
+def _named(node: ast.NamedExpr, frame: Frame) -> Any:
+    assign(node.target, value := run_time(evaluate(node.value, frame)), frame)
+    return value
+
+
 def _subscript(node: ast.Subscript, frame: Frame) -> Any:
-    return plain(at_compile_time(operator.getitem, evaluate(node.value, frame), evaluate(node.slice, frame)))
+    owner, index = evaluate(node.value, frame), evaluate(node.slice, frame)
+    if isinstance(overload := getattr(type(owner), "__getitem__", None), SourceFunction):
+        return tracer().call(overload, (owner, index), {})
+    if isinstance(owner, tensor):
+        return owner[index]
+    if isinstance(owner, (int, float)):
+        return to_tensor(owner)[index]
+    return plain(at_compile_time(operator.getitem, owner, index))
 
 
 def _slice(node: ast.Slice, frame: Frame) -> slice:
@@ -175,14 +247,41 @@ def assign(target: ast.expr, value: Any, frame: Frame) -> None:
         if isinstance(target, ast.Name):
             frame.variables[target.id] = value
         elif isinstance(target, (ast.Tuple, ast.List)):
-            if not isinstance(value, tuple) or len(value) != len(target.elts):
-                raise CompilationError(
-                    f"expected {len(target.elts)} values to unpack, but found {describe(value)}"
-                )
-            for part, item in zip(target.elts, value, strict=True):
-                assign(part, item, frame)
+            for part, item in zip(target.elts, _unpack(target.elts, value), strict=True):
+                assign(part.value if isinstance(part, ast.Starred) else part, item, frame)
+        elif isinstance(target, ast.Subscript):
+            owner, index = evaluate(target.value, frame), evaluate(target.slice, frame)
+            assign(target.value, _with_item(owner, index, value), frame)
+        elif isinstance(target, ast.Attribute) and ast.unparse(target.value) == frame.under_construction:
+            assign(
+                target.value, aggregate_replace(evaluate(target.value, frame), **{target.attr: value}), frame
+            )
         else:
-            raise CompilationError("a kernel can assign only to names and tuples of names")
+            advice = ": tl.aggregate_replace makes a changed copy" * isinstance(target, ast.Attribute)
+            raise CompilationError(
+                f"a kernel can assign only to names, their items and tuples of those{advice}"
+            )
+
+
+def _unpack(targets: Sequence[ast.expr], value: Any) -> tuple[Any, ...]:
+    star = next((at for at, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
+    if isinstance(value, tuple) and star is not None and len(value) >= len(targets) - 1:
+        end = len(value) - (len(targets) - 1 - star)
+        return *value[:star], tuple(value[star:end]), *value[end:]
+    if not isinstance(value, tuple) or len(value) != len(targets):
+        raise CompilationError(f"expected {len(targets)} values to unpack, but found {describe(value)}")
+    return value
+
+
+def _with_item(owner: Any, index: Any, value: Any) -> Any:
+    """Tiles and tuples are values, so assigning to a part makes a new one, for the same name."""
+    if isinstance(owner, tensor):
+        return with_item(owner, index, value)
+    if not isinstance(owner, tuple):
+        raise CompilationError(f"cannot assign to an item of {describe(owner)}")
+    items = list(owner)
+    at_compile_time(operator.setitem, items, index, run_time(value))
+    return at_compile_time(rebuild_sequence, owner, items)
 
 
 _RULES: dict[type, Callable[[Any, Frame], Any]] = {
@@ -198,6 +297,7 @@ _RULES: dict[type, Callable[[Any, Frame], Any]] = {
     ast.Tuple: lambda node, frame: _items(node.elts, frame),
     ast.List: lambda node, frame: _items(node.elts, frame),
     ast.Call: _call,
+    ast.NamedExpr: _named,
     ast.Subscript: _subscript,
     ast.Slice: _slice,
     ast.ListComp: _comprehension,

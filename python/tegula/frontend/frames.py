@@ -68,6 +68,10 @@ class Frame:
         self.budget = budget
         self.variables: dict[str, Any] = arguments | NO_JUMP
         self.loop_depth = 0
+        self.under_construction = (
+            function.arg_names[0] if function.__name__ == "__init__" and function.arg_names else None
+        )
+        """In an aggregate's `__init__`, the name of the instance."""
         self._own_names = local_names(function)
         self._call_site = builder.location
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tegula import ir
 from tegula.errors import CompilationError
-from tegula.frontend.calls import call_python, check_arguments
+from tegula.frontend.calls import at_compile_time, call_python, check_arguments
 from tegula.frontend.control_flow import unless_skipped
 from tegula.frontend.frames import RESULT, Frame, UnrollingBudget, plain
 from tegula.frontend.merging import Undefined
@@ -16,22 +18,32 @@ from tegula.frontend.signature import Argument, Constant, Runtime, Signature, ru
 from tegula.frontend.statements import execute, leave_function
 from tegula.language import tracing
 from tegula.language.casts import filled
-from tegula.language.dtypes import parse_type
-from tegula.language.source import SourceFunction, is_constexpr_annotation
+from tegula.language.dtypes import float32, parse_type
+from tegula.language.host import DescriptorParts
+from tegula.language.source import ConstexprFunction, SourceFunction, is_constexpr_annotation
 from tegula.language.tiles import ir_type, static_value, tensor
+from tegula.language.views import make_tensor_descriptor
 
 MAX_CALL_DEPTH = 48
 
 
 class KernelTracer:
-    def __init__(self, builder: ir.Builder, target: str, debug: bool) -> None:
+    def __init__(
+        self, builder: ir.Builder, target: str, options: tracing.Options, has_large_arrays: bool = False
+    ) -> None:
         self.builder = builder
         self.target = target
-        self.debug = debug
+        self.options = options
+        self.debug = options.debug
+        self.has_large_arrays = has_large_arrays
         self._budget = UnrollingBudget()
         self._depth = 0
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if isinstance(function, types.MethodType) and isinstance(function.__func__, SourceFunction):
+            function, args = function.__func__, (function.__self__, *args)
+        if isinstance(function, ConstexprFunction):
+            return plain(at_compile_time(function, *args, **kwargs))
         if not isinstance(function, SourceFunction):
             return call_python(function, args, kwargs)
         arguments = {name: plain(value) for name, value in check_arguments(function, args, kwargs).items()}
@@ -49,7 +61,7 @@ class KernelTracer:
         execute(function.tree.body, frame)
         with frame.at(function.tree):
             unless_skipped(frame, lambda: leave_function(None, frame))
-            result = frame.variables[RESULT]
+            result = frame.variables[frame.under_construction or RESULT]
             if isinstance(result, Undefined):
                 raise CompilationError(f"the results of {function.__name__} do not agree: {result.reason}")
         self._depth -= 1
@@ -62,20 +74,25 @@ def symbol_name(name: str) -> str:
     return safe if re.match(r"[A-Za-z]|_\w", safe) else f"kernel_{safe}"
 
 
-def build_kernel(function: SourceFunction, signature: Signature, target: str, debug: bool) -> ir.Module:
+def build_kernel(
+    function: SourceFunction, signature: Signature, target: str, options: tracing.Options
+) -> ir.Module:
     """The kernel in the tile dialect, in the current MLIR context."""
     module = ir.mlir.Module.create()
     builder = ir.Builder(module.body, ir.mlir.Location.file(function.filename, function.tree.lineno, 1))
     passed = list(runtime_arguments(signature))
-    types = [ir_type(parse_type(argument.type)) for _, argument in passed]
+    inputs = [ir_type(parse_type(argument.type)) for _, argument in passed]
     attributes = {
         "sym_name": symbol_name(function.__name__),
-        "function_type": ir.mlir.TypeAttr.get(ir.mlir.FunctionType.get(types, [])),
+        "function_type": ir.mlir.TypeAttr.get(ir.mlir.FunctionType.get(inputs, [])),
         "arg_attrs": ir.mlir.ArrayAttr.get([_argument_attributes(*pair) for pair in passed]),
+        "tile.debug": options.debug or None,
     }
-    entry = builder.add_block(builder.create("func.func", attributes=attributes, regions=1).regions[0], types)
+    entry = builder.add_block(
+        builder.create("func.func", attributes=attributes, regions=1).regions[0], inputs
+    )
 
-    tracer = KernelTracer(builder, target, debug)
+    tracer = KernelTracer(builder, target, options, any(argument.is_large for _, argument in passed))
     token = tracing.active.set(tracer)
     try:
         with builder.at(entry):
@@ -108,4 +125,11 @@ def _bind(argument: Argument, handles: Iterator[ir.Value]) -> Any:
     if isinstance(argument, Runtime):
         handle, dtype = next(handles), parse_type(argument.type)
         return filled(1, dtype) if argument.is_one else tensor(handle, dtype)
-    return argument.build([_bind(item, handles) for item in argument.items])
+    items = [_bind(item, handles) for item in argument.items]
+    if argument.kind is not DescriptorParts:
+        return argument.build(items)
+    *array, padding, rounds = items
+    descriptor = make_tensor_descriptor(*array, padding)
+    if rounds and descriptor.dtype != float32:
+        raise CompilationError(f"round_f32_to_tf32 needs a descriptor of fp32, but found {descriptor.dtype}")
+    return dataclasses.replace(descriptor, rounding="tf32") if rounds else descriptor

@@ -11,11 +11,13 @@ from tegula.frontend.frames import Frame
 from tegula.frontend.merging import Undefined
 from tegula.language import loops
 from tegula.language.casts import cast, filled, to_tensor, type_of
-from tegula.language.dtypes import int32, integer_type
-from tegula.language.operators import where
+from tegula.language.dtypes import dtype as DType
+from tegula.language.dtypes import int32, int64, integer_type
+from tegula.language.operators import binary, where
 from tegula.language.promotion import common_type
 from tegula.language.shapes import reshape
-from tegula.language.tiles import constant_int, static_value, tensor
+from tegula.language.tiles import constant_int, emit, static_value, tensor
+from tegula.language.tracing import tracer
 
 
 def range_loop(
@@ -30,18 +32,22 @@ def range_loop(
     for bound in map(to_tensor, given):
         if not bound.dtype.is_int() or bound.numel != 1:
             raise CompilationError(f"the bounds of a range must be integer scalars, but one is {bound}")
-    dtype = functools.reduce(common_type, map(type_of, given), int32)
+    declared = functools.reduce(common_type, map(type_of, given))
+    dtype = common_type(declared, int32)
+    if dtype == int32 and tracer().has_large_arrays:
+        dtype = int64
     start, end = (cast(reshape(bound, ()), dtype) for bound in given[:2])
     step = reshape(bounds.step, ())
+    step = cast(step, dtype) if dtype.is_int_signed() else step
     if static_value(step) is not step and step.known == 0:
         raise CompilationError("the step of a range must not be zero")
 
     if isinstance(frame.variables.get(variable, Undefined("")), Undefined):
-        frame.variables[variable] = start
+        frame.variables[variable] = _narrowed(start, declared)
     assigned |= {variable}
 
     def run(index: tensor) -> None:
-        frame.variables[variable] = index
+        frame.variables[variable] = _narrowed(index, declared)
         body()
 
     hints = {
@@ -55,10 +61,12 @@ def range_loop(
 
     count, stride = _trip_count(start, end, step), cast(step, dtype)
     zero, one = filled(0, count.dtype), filled(1, count.dtype)
+
+    def run_trip(trip: tensor) -> None:
+        run(binary("+", start, binary("*", cast(trip, dtype), stride, wraps=True), wraps=True))
+
     if not ends_early:
-        counted_loop(
-            frame, assigned, (zero, count, one), lambda n: run(start + cast(n, dtype) * stride), hints
-        )
+        counted_loop(frame, assigned, (zero, count, one), run_trip, hints)
         return
 
     counter = f"$count{frame.loop_depth}"
@@ -66,11 +74,18 @@ def range_loop(
     def advance() -> None:
         done = frame.variables[counter]
         frame.variables[counter] = done + 1
-        run(start + cast(done, dtype) * stride)
+        run_trip(done)
 
     frame.variables[counter] = zero
     conditional_loop(frame, assigned | {counter}, lambda: frame.variables[counter] < count, advance)
     del frame.variables[counter]
+
+
+def _narrowed(index: tensor, declared: DType) -> tensor:
+    """With large arrays a loop counts in 64 bits, and addresses made from its variable see all of them."""
+    if index.dtype == int64 and declared == int32 and index.known is None:
+        return emit("arith.trunci", [index], int32, (), **{"tile.signed": True})
+    return cast(index, declared)
 
 
 def _trip_count(start: tensor, end: tensor, step: tensor) -> tensor:

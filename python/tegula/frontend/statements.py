@@ -9,14 +9,14 @@ from typing import Any
 from tegula.errors import CompilationError
 from tegula.frontend.control_flow import branch, conditional_loop, truth, unless_skipped, unrolled_loop
 from tegula.frontend.dependencies import assigned_names
-from tegula.frontend.expressions import apply_binary, assign, evaluate, iterate
+from tegula.frontend.expressions import apply_binary, assign, discard, evaluate, iterate, run_time
 from tegula.frontend.frames import NO_JUMP, RESULT, SKIP, STOP, Frame
 from tegula.frontend.ranges import range_loop
 from tegula.language import loops
-from tegula.language.casts import to_tensor
 from tegula.language.constants import rebuild_sequence
+from tegula.language.debugging import device_assert
 from tegula.language.source import is_constexpr_annotation
-from tegula.language.tiles import static_value
+from tegula.language.tiles import static_value, tensor
 
 
 def execute(statements: Sequence[ast.stmt], frame: Frame) -> None:
@@ -33,13 +33,6 @@ def execute(statements: Sequence[ast.stmt], frame: Frame) -> None:
             rule(statement, frame)
 
 
-def _run_time(value: Any) -> Any:
-    """A number that is assigned to an unannotated name becomes a run-time scalar."""
-    if isinstance(value, tuple):
-        return rebuild_sequence(value, [_run_time(item) for item in value])
-    return to_tensor(value) if type(value) in (bool, int, float) else value
-
-
 def _compile_time(value: Any) -> Any:
     if isinstance(value, tuple):
         return rebuild_sequence(value, [_compile_time(item) for item in value])
@@ -47,26 +40,35 @@ def _compile_time(value: Any) -> Any:
 
 
 def _assign(node: ast.Assign, frame: Frame) -> None:
-    value = _run_time(evaluate(node.value, frame))
+    value = evaluate(node.value, frame)
     for target in node.targets:
-        assign(target, value, frame)
+        # A number that goes into a tile or a field takes its type from there.
+        assign(
+            target, value if isinstance(target, (ast.Subscript, ast.Attribute)) else run_time(value), frame
+        )
 
 
 def _assign_annotated(node: ast.AnnAssign, frame: Frame) -> None:
     if node.value is not None:
-        keep = _compile_time if is_constexpr_annotation(ast.unparse(node.annotation)) else _run_time
+        keep = _compile_time if is_constexpr_annotation(ast.unparse(node.annotation)) else run_time
         assign(node.target, keep(evaluate(node.value, frame)), frame)
 
 
 def _assign_augmented(node: ast.AugAssign, frame: Frame) -> None:
     value = apply_binary(node.op, evaluate(node.target, frame), evaluate(node.value, frame))
-    assign(node.target, _run_time(value), frame)
+    assign(node.target, run_time(value), frame)
 
 
 def _condition(node: ast.expr, frame: Frame) -> Any:
     value = evaluate(node, frame)
     with frame.at(node):
-        return truth(value)
+        return truth(value.condition if isinstance(value, loops.condition) else value)
+
+
+def _assert(node: ast.Assert, frame: Frame) -> None:
+    holds = evaluate(node.test, frame)
+    message = evaluate(node.msg, frame) if node.msg else ast.unparse(node.test)
+    device_assert(holds if isinstance(holds, tensor) else bool(holds), str(message))
 
 
 def _if(node: ast.If, frame: Frame) -> None:
@@ -128,7 +130,8 @@ _RULES: dict[type, Callable[[Any, Frame], object]] = {
     ast.Assign: _assign,
     ast.AnnAssign: _assign_annotated,
     ast.AugAssign: _assign_augmented,
-    ast.Expr: lambda node, frame: evaluate(node.value, frame),
+    ast.Expr: lambda node, frame: discard(node.value, frame),
+    ast.Assert: _assert,
     ast.Pass: lambda node, frame: None,
     ast.If: _if,
     ast.For: _for,

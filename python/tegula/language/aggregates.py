@@ -34,7 +34,9 @@ class Aggregate(Composite):
         self.__dict__[name] = value
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in self.__dict__.items())})"
+        return (
+            f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in self.__dict__.items())})"
+        )
 
     def parts(self) -> builtins.tuple[Any, ...]:
         return builtins.tuple(getattr(self, name, None) for name in self.__aggregate_fields__)

@@ -32,20 +32,26 @@ def _check_operands(asm: str, constraints: str, outputs: int, inputs: int) -> No
     """LLVM aborts on assembly whose operands do not add up."""
     given = [each.strip() for each in constraints.split(",") if not each.strip().startswith("~{")]
     if not all(re.fullmatch(r"=?&?[bchrlfdnq]|\d+", each) for each in given):
-        raise CompilationError(f"cannot read the constraints {constraints!r}: expected a list such as '=r,r,f'")
+        raise CompilationError(
+            f"cannot read the constraints {constraints!r}: expected a list such as '=r,r,f'"
+        )
     if [each.startswith("=") for each in given] != [True] * outputs + [False] * inputs:
         raise CompilationError(
             f"the constraints must name {outputs} outputs and then {inputs} inputs, but are {constraints!r}"
         )
     if any(each.isdigit() and int(each) >= outputs for each in given):
-        raise CompilationError(f"the constraints {constraints!r} tie an input to an output that does not exist")
+        raise CompilationError(
+            f"the constraints {constraints!r} tie an input to an output that does not exist"
+        )
     for number in re.findall(r"\$\{?(\d+)", asm.replace("$$", "")):
         if int(number) >= len(given):
             raise CompilationError(f"the assembly uses ${number}, but has only {len(given)} operands")
 
 
 @builtin
-def inline_asm_elementwise(asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool, pack: int) -> Any:
+def inline_asm_elementwise(
+    asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool, pack: int
+) -> Any:
     """Applies PTX to `pack` elements of each argument at a time. A tuple of types gives a tuple of tiles."""
     if not tracer().target.startswith("cuda"):
         raise CompilationError(
@@ -62,7 +68,12 @@ def inline_asm_elementwise(asm: str, constraints: str, args: Any, dtype: Any, is
     sides = elements, [value.dtype for value in inputs]
     _check_operands(text, constraints, *(sum(_registers(each, count) for each in side) for side in sides))
     shape = inputs[0].shape if inputs else ()
-    attributes = {"text": text, "constraints": constraints, "is_pure": constant_flag(is_pure, "is_pure"), "pack": count}
+    attributes = {
+        "text": text,
+        "constraints": constraints,
+        "is_pure": constant_flag(is_pure, "is_pure"),
+        "pack": count,
+    }
     types = [ir_type(element, shape) for element in elements]
     op = tracer().builder.create("tile.inline_asm", [value.handle for value in inputs], types, attributes)
     results = [tensor(result, value_type(e, shape)) for result, e in zip(op.results, elements, strict=True)]

@@ -8,8 +8,8 @@ from tegula.errors import CompilationError
 from tegula.language.casts import cast, to_integers
 from tegula.language.dtypes import int64, storage_type
 from tegula.language.loops import repeat_while
-from tegula.language.reductions import reduce_or
 from tegula.language.memory import as_mask, as_stored, pointee
+from tegula.language.reductions import reduce_or
 from tegula.language.shapes import broadcast_all, broadcast_to, item
 from tegula.language.tiles import constant_choice, emit, emit_effect, method, tensor
 
@@ -74,7 +74,9 @@ def atomic_load(pointer: Any, mask: Any = None, sem: str | None = None, scope: s
     element = pointee(pointer, "atomic_load")
     operands = broadcast_all(pointer, *as_mask(mask))
     order = _ordering(sem, scope, ("acquire", "relaxed"))
-    return cast(emit("tile.atomic_load", operands, storage_type(element), operands[0].shape, **order), element)
+    return cast(
+        emit("tile.atomic_load", operands, storage_type(element), operands[0].shape, **order), element
+    )
 
 
 @method
@@ -102,7 +104,9 @@ def atomic_poll(
     expected = broadcast_to(cast(expected_value, element), pointer.shape)
     deadline = None
     if timeout_ns is not None:
-        deadline = emit("tile.clock", [], int64, ()) + item(cast(to_integers(timeout_ns, "timeout_ns"), int64))
+        deadline = emit("tile.clock", [], int64, ()) + item(
+            cast(to_integers(timeout_ns, "timeout_ns"), int64)
+        )
 
     def unfinished(missing: tensor) -> tensor:
         waiting = reduce_or(missing, None)

@@ -9,7 +9,15 @@ from tegula.language.casts import convert, fits, to_tensor
 from tegula.language.dtypes import dtype as DType
 from tegula.language.dtypes import int32
 from tegula.language.shapes import broadcast_to, expand_dims, reshape
-from tegula.language.tiles import Shape, constant_choice, constant_dtype, constant_int, constant_shape, emit, tensor
+from tegula.language.tiles import (
+    Shape,
+    constant_choice,
+    constant_dtype,
+    constant_int,
+    constant_shape,
+    emit,
+    tensor,
+)
 from tegula.language.tracing import builtin
 
 

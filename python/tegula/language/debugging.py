@@ -62,8 +62,10 @@ def device_assert(cond: Any, msg: str = "", mask: Any = None) -> None:
     if mask is not None:
         holds, active = broadcast_all(holds, cast(mask, int1))
         holds = holds | ~active
-    if tracer().assertions and holds.known is not True:
-        emit_effect("tile.assert", [holds], message=f"assertion failed: {message}" if message else "assertion failed")
+    if (tracer().debug or tracer().options.assertions) and holds.known is not True:
+        emit_effect(
+            "tile.assert", [holds], message=f"assertion failed: {message}" if message else "assertion failed"
+        )
 
 
 @builtin

@@ -6,9 +6,10 @@ from typing import Any
 
 from tegula.errors import CompilationError
 from tegula.language import math
-from tegula.language.casts import cast, to_integers
+from tegula.language.casts import cast, to_integers, type_of
+from tegula.language.dtypes import int32
 from tegula.language.operators import binary, where
-from tegula.language.promotion import meet, operation_type
+from tegula.language.promotion import common_type, meet, operation_type
 from tegula.language.tiles import method, tensor
 from tegula.language.tracing import builtin
 
@@ -66,6 +67,7 @@ def floor_mod(x: Any, y: Any) -> Any:
 def swizzle2d(i: Any, j: Any, size_i: Any, size_j: Any, size_g: Any) -> tuple[Any, Any]:
     """Renumbers a row-major grid so that each group of `size_g` rows is walked column by column."""
     linear, group_cells = i * size_j + j, size_g * size_j
+    linear = cast(linear, common_type(type_of(linear), int32))
     first_row = linear // group_cells * size_g
     rows = math.minimum(size_i - first_row, size_g)
     within = linear % group_cells

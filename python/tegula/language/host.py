@@ -69,13 +69,17 @@ class TensorDescriptor:
 
     def parts(self) -> DescriptorParts:
         """Checked at each launch, since tuning hooks change a descriptor in place."""
-        shape, strides, block = (tuple(map(operator.index, each)) for each in (self.shape, self.strides, self.block_shape))
+        shape, strides, block = (
+            tuple(map(operator.index, each)) for each in (self.shape, self.strides, self.block_shape)
+        )
         if not shape or len({len(shape), len(strides), len(block)}) > 1:
             _refuse(f"as many sizes, strides and block sizes, but got {shape}, {strides} and {block}")
         if min(shape) < 1 or max(shape) >= 1 << 31 or min(block) < 1:
             _refuse(f"positive sizes under 2**31, but got {shape} with blocks of {block}")
         if strides[-1] != 1 or any(stride * self.base.dtype.itemsize % _ALIGNMENT for stride in strides[:-1]):
-            _refuse(f"a last stride of 1, and others that are multiples of {_ALIGNMENT} bytes, but got {strides}")
+            _refuse(
+                f"a last stride of 1, and others that are multiples of {_ALIGNMENT} bytes, but got {strides}"
+            )
         if _address(self.base) % _ALIGNMENT:
             _refuse(f"an array whose address is a multiple of {_ALIGNMENT}")
         if self.padding not in ("zero", "nan"):
@@ -92,5 +96,7 @@ def _address(array: Any) -> int:
     """Zero for an array with no memory yet, as a framework makes while it traces."""
     if hasattr(array, "data_ptr"):
         return 0 if type(array).__name__ in ("FakeTensor", "FunctionalTensor") else int(array.data_ptr())
-    interface = getattr(array, "__cuda_array_interface__", None) or getattr(array, "__array_interface__", None)
+    interface = getattr(array, "__cuda_array_interface__", None) or getattr(
+        array, "__array_interface__", None
+    )
     return int(interface["data"][0]) if interface else 0

@@ -54,7 +54,9 @@ def _select(x: tensor, index: Any) -> _Selection:
 
 def _span(item: slice, size: int) -> range:
     parts = item.start, item.stop, item.step
-    start, stop, step = (None if part is None else constant_int(part, "each part of a slice") for part in parts)
+    start, stop, step = (
+        None if part is None else constant_int(part, "each part of a slice") for part in parts
+    )
     if step == 0:
         raise CompilationError("the step of a slice must not be zero")
     if not (span := range(size)[start:stop:step]):
@@ -82,7 +84,9 @@ def _position(item: Any, size: int) -> range | tensor:
 
 def subscript(x: tensor, index: Any) -> tensor:
     picks, _, kept, added = _select(x, index)
-    x = strided(x, [pick if isinstance(pick, range) else range(n) for pick, n in zip(picks, x.shape, strict=True)])
+    x = strided(
+        x, [pick if isinstance(pick, range) else range(n) for pick, n in zip(picks, x.shape, strict=True)]
+    )
     for axis, pick in enumerate(picks):
         if isinstance(pick, tensor):
             x = gather(x, broadcast_to(pick, (1,) * len(x.shape)), axis)

@@ -16,7 +16,13 @@ from tegula.language.tiles import Shape, constant_int, ir_type, tensor, value_ty
 from tegula.language.tracing import builtin, tracer
 
 # How many operands an access has before its mask.
-_UNMASKED_OPERANDS = {"tile.load": 1, "tile.store": 2, "tile.atomic_rmw": 2, "tile.atomic_load": 1, "tile.atomic_store": 2}
+_UNMASKED_OPERANDS = {
+    "tile.load": 1,
+    "tile.store": 2,
+    "tile.atomic_rmw": 2,
+    "tile.atomic_load": 1,
+    "tile.atomic_store": 2,
+}
 
 
 @builtin
@@ -30,7 +36,11 @@ def map_elementwise(scalar_fn: Any, *args: Any, pack: int = 1) -> Any:
     if count < 1 or numel % count:
         raise CompilationError(f"pack must divide the {numel} elements of the tile, but is {count}")
     if count > 1:
-        sources = [along(reshape(x, numel // count, count), 1, range(i, i + 1)) for x in sources for i in range(count)]
+        sources = [
+            along(reshape(x, numel // count, count), 1, range(i, i + 1))
+            for x in sources
+            for i in range(count)
+        ]
     results = _map(scalar_fn, sources)
     if len(results) % count:
         raise CompilationError(f"with pack={count} the function must return a multiple of {count} values")
@@ -44,7 +54,9 @@ def _map(scalar_fn: Any, sources: list[tensor]) -> list[tensor]:
     holder = builder.create("scf.execute_region", regions=1)
     block = builder.add_block(holder.regions[0], [ir_type(source.dtype) for source in sources])
     with builder.at(block):
-        scalars = [tensor(handle, source.dtype) for handle, source in zip(block.arguments, sources, strict=True)]
+        scalars = [
+            tensor(handle, source.dtype) for handle, source in zip(block.arguments, sources, strict=True)
+        ]
         returned = tracer().call(scalar_fn, scalars, {})
         results = [to_tensor(each) for each in (returned if isinstance(returned, tuple) else (returned,))]
         if any(result.shape for result in results):
@@ -54,7 +66,9 @@ def _map(scalar_fn: Any, sources: list[tensor]) -> list[tensor]:
     inputs = [reshape(source, lanes.shape).handle for source in sources]
     handles = lanes.run(block, inputs, builder.constant(True, ir_type(int1, lanes.shape)))
     holder.erase()
-    tiles = [tensor(handle, value_type(x.dtype, lanes.shape)) for handle, x in zip(handles, results, strict=True)]
+    tiles = [
+        tensor(handle, value_type(x.dtype, lanes.shape)) for handle, x in zip(handles, results, strict=True)
+    ]
     return [reshape(tile, shape) for tile in tiles]
 
 
@@ -75,7 +89,8 @@ class _Lanes:
 
     def _read(self, values: Any) -> list[Any]:
         return [
-            self._tiles[v] if v in self._tiles else self._builder.op("tile.splat", v, type=self._type(v)) for v in values
+            self._tiles[v] if v in self._tiles else self._builder.op("tile.splat", v, type=self._type(v))
+            for v in values
         ]
 
     def run(self, block: Any, arguments: Sequence[Any], active: Any) -> list[Any]:
@@ -85,7 +100,9 @@ class _Lanes:
         *ops, end = ir.operations_of(block)
         for op in ops:
             outer, self._builder.location = self._builder.location, op.location
-            copy = {"scf.if": self._if, "scf.for": self._for, "scf.while": self._while}.get(op.name, self._plain)
+            copy = {"scf.if": self._if, "scf.for": self._for, "scf.while": self._while}.get(
+                op.name, self._plain
+            )
             self._tiles.update(zip(op.results, copy(op, self._read(op.operands), active), strict=True))
             self._builder.location = outer
         return self._read(end.operands)
@@ -120,7 +137,9 @@ class _Lanes:
         elif op.name in ("tile.atomic_cas", "tile.print", "tile.barrier", "tile.clock", "tile.make_view") or (
             op.name == "tile.inline_asm" and not ir.attribute_of(op, "is_pure")
         ):
-            raise CompilationError(f"a mapped function cannot use {op.name.partition('.')[2]}, which has no mask")
+            raise CompilationError(
+                f"a mapped function cannot use {op.name.partition('.')[2]}, which has no mask"
+            )
         elif op.name.startswith("arith.") and tracer().debug:
             attributes["tile.unchecked"] = True  # Lanes that are not on this path compute on anything.
         return list(builder.create(op.name, operands, types, attributes).results)
@@ -128,7 +147,9 @@ class _Lanes:
     def _if(self, op: Any, operands: list[Any], active: Any) -> list[Any]:
         (test,) = operands
         masks = self._and(active, test), self._and(active, self._not(test))
-        then, otherwise = (self.run(region.blocks[0], (), mask) for region, mask in zip(op.regions, masks, strict=True))
+        then, otherwise = (
+            self.run(region.blocks[0], (), mask) for region, mask in zip(op.regions, masks, strict=True)
+        )
         return self._merge(test, then, otherwise)
 
     def _repeat(self, running: Any, initial: Sequence[Any], step: Any) -> list[Any]:
@@ -137,7 +158,9 @@ class _Lanes:
         def any_running(carried: list[Any]) -> Any:
             return reduce_or(tensor(carried[0], value_type(int1, self.shape)), None).handle
 
-        return self._builder.while_loop([running, *initial], any_running, lambda now: step(now[0], now[1:]))[1:]
+        return self._builder.while_loop([running, *initial], any_running, lambda now: step(now[0], now[1:]))[
+            1:
+        ]
 
     def _for(self, op: Any, operands: list[Any], active: Any) -> list[Any]:
         lower, upper, stride, *initial = operands
@@ -147,7 +170,9 @@ class _Lanes:
             index = self._builder.op("arith.addi", values[0], stride)
             return [self._and(running, self._builder.compare("slt", index, upper)), index, *carried]
 
-        return self._repeat(self._and(active, self._builder.compare("slt", lower, upper)), [lower, *initial], step)[1:]
+        return self._repeat(
+            self._and(active, self._builder.compare("slt", lower, upper)), [lower, *initial], step
+        )[1:]
 
     def _while(self, op: Any, operands: list[Any], active: Any) -> list[Any]:
         test, body = (region.blocks[0] for region in op.regions)

@@ -46,15 +46,21 @@ def _hints(cache_modifier: Any, modifiers: tuple[str, ...], eviction_policy: Any
     }
 
 
-def _is_block_access(pointer: Any, action: str, for_tiles: tuple[Any, ...], for_blocks: tuple[Any, ...]) -> bool:
+def _is_block_access(
+    pointer: Any, action: str, for_tiles: tuple[Any, ...], for_blocks: tuple[Any, ...]
+) -> bool:
     from tegula.language.views import block_pointer
 
     if isinstance(pointer, block_pointer):
         if any(option is not None for option in for_tiles):
-            raise CompilationError(f"{action} through a block pointer takes boundary_check, and no mask or other")
+            raise CompilationError(
+                f"{action} through a block pointer takes boundary_check, and no mask or other"
+            )
         return True
     if any(option not in ((), "", None) for option in for_blocks if not isinstance(option, tensor)):
-        raise CompilationError(f"boundary_check and padding_option are for block pointers: give {action} a mask")
+        raise CompilationError(
+            f"boundary_check and padding_option are for block pointers: give {action} a mask"
+        )
     return False
 
 
@@ -80,7 +86,11 @@ def load(
     element = pointee(pointer, "load")
     if mask is None and other is not None:
         raise CompilationError("load got `other` without a mask")
-    fill = [] if mask is None else [filled(0, storage_type(element)) if other is None else as_stored(other, element)]
+    fill = (
+        []
+        if mask is None
+        else [filled(0, storage_type(element)) if other is None else as_stored(other, element)]
+    )
     operands = broadcast_all(pointer, *as_mask(mask), *fill)
     hints = _hints(cache_modifier, (".ca", ".cg", ".cv"), eviction_policy)
     flag = mlir.UnitAttr.get() if constant_flag(volatile, "volatile") else None
@@ -90,7 +100,12 @@ def load(
 
 @method
 def store(
-    pointer: Any, value: Any, mask: Any = None, boundary_check: Any = (), cache_modifier: str = "", eviction_policy: str = ""
+    pointer: Any,
+    value: Any,
+    mask: Any = None,
+    boundary_check: Any = (),
+    cache_modifier: str = "",
+    eviction_policy: str = "",
 ) -> None:
     """Writes `value`, converted to the pointer's type, wherever `mask` is true.
 

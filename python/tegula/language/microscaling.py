@@ -16,12 +16,18 @@ from tegula.language.shapes import broadcast_to, expand_dims, reshape, trans
 from tegula.language.tiles import constant_choice, constant_flag, tensor
 from tegula.language.tracing import builtin
 
-_FORMATS = {"e2m1": uint8, "e4m3": dtypes.float8e4nv, "e5m2": dtypes.float8e5, "bf16": bfloat16, "fp16": dtypes.float16}
+_FORMATS = {
+    "e2m1": uint8,
+    "e4m3": dtypes.float8e4nv,
+    "e5m2": dtypes.float8e5,
+    "bf16": bfloat16,
+    "fp16": dtypes.float16,
+}
 
 
 def _from_e2m1(nibble: tensor) -> tensor:
     magnitude = nibble & 7
-    # From 2 up, the three bits are an exponent and a mantissa bit that only need moving. 0 and 1 are 0 and 0.5.
+    # Codes 0 and 1 are 0 and 0.5. The others hold an exponent and a mantissa bit that only need moving.
     bits = where(magnitude < 2, magnitude * (126 << 23), (magnitude << 22) + (126 << 23))
     return cast(bits | (nibble >> 3 << 31), float32, bitcast=True)
 
@@ -40,7 +46,9 @@ def _scales(scale: Any) -> tensor:
 def _decode(values: Any, scale: Any, format: Any, packed_along_k: bool) -> tensor:
     """An operand with K as its last axis, in fp32."""
     element = _FORMATS[constant_choice(format, "a format", tuple(_FORMATS))]
-    if values.dtype != element and (not values.dtype.is_int() or values.dtype.int_bitwidth != element.primitive_bitwidth):
+    if values.dtype != element and (
+        not values.dtype.is_int() or values.dtype.int_bitwidth != element.primitive_bitwidth
+    ):
         raise CompilationError(f"the format {format} needs {element} or its bits, but found {values.dtype}")
     x = cast(values, element, bitcast=True)
     if format == "e2m1":
@@ -51,9 +59,15 @@ def _decode(values: Any, scale: Any, format: Any, packed_along_k: bool) -> tenso
     if scale is None:
         return x
     factors = _scales(scale)
-    if len(factors.shape) != len(x.shape) or factors.shape[:-1] != x.shape[:-1] or x.shape[-1] % factors.shape[-1]:
+    if (
+        len(factors.shape) != len(x.shape)
+        or factors.shape[:-1] != x.shape[:-1]
+        or x.shape[-1] % factors.shape[-1]
+    ):
         expected = ", ".join(map(str, x.shape[:-1]))
-        raise CompilationError(f"expected scales of shape [{expected}, a divisor of {x.shape[-1]}], but found {scale}")
+        raise CompilationError(
+            f"expected scales of shape [{expected}, a divisor of {x.shape[-1]}], but found {scale}"
+        )
     grouped = (*factors.shape, x.shape[-1] // factors.shape[-1])
     return x * reshape(broadcast_to(expand_dims(factors, -1), grouped), x.shape)
 

@@ -38,7 +38,9 @@ def cat(input: Any, other: Any, can_reorder: bool = False, dim: int = 0) -> tens
     axis = constant_axis(dim, len(a.shape))
     if len(a.shape) != len(b.shape) or resized(a.shape, axis, 1) != resized(b.shape, axis, 1):
         raise CompilationError(f"cat needs shapes that differ only along axis {axis}, but found {a} and {b}")
-    return emit("tile.concat", [a, b], element, resized(a.shape, axis, a.shape[axis] + b.shape[axis]), axis=axis)
+    return emit(
+        "tile.concat", [a, b], element, resized(a.shape, axis, a.shape[axis] + b.shape[axis]), axis=axis
+    )
 
 
 @builtin

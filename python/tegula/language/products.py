@@ -11,7 +11,7 @@ from tegula.language.operators import define_operator
 from tegula.language.promotion import common_type
 from tegula.language.shapes import broadcast_to
 from tegula.language.tiles import constant_choice, constant_dtype, emit, tensor
-from tegula.language.tracing import builtin
+from tegula.language.tracing import builtin, tracer
 
 _PRECISIONS = (None, "tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
 
@@ -43,7 +43,13 @@ def dot(
     precision = constant_choice(input_precision, "input_precision", _PRECISIONS)
     if precision is not None and allow_tf32 is not None:
         raise CompilationError("dot takes input_precision or allow_tf32, not both")
-    precision = precision or ("tf32" if allow_tf32 is None or allow_tf32 else "ieee")
+    precision = precision or (
+        tracer().options.default_dot_input_precision
+        if allow_tf32 is None
+        else "tf32"
+        if allow_tf32
+        else "ieee"
+    )
 
     operand = common_type(a.dtype, b.dtype)
     if operand.is_int():

@@ -38,7 +38,9 @@ def _width(x: Any, role: str) -> int:
 
 
 @builtin
-def philox_impl(c0: Any, c1: Any, c2: Any, c3: Any, k0: Any, k1: Any, n_rounds: int = N_ROUNDS_DEFAULT) -> _Four:
+def philox_impl(
+    c0: Any, c1: Any, c2: Any, c3: Any, k0: Any, k1: Any, n_rounds: int = N_ROUNDS_DEFAULT
+) -> _Four:
     """The Philox rounds on four counters and two keys, all of 32 or of 64 bits."""
     bits, rounds = _width(c0, "philox"), constant_int(n_rounds, "n_rounds")
     if not 0 <= rounds <= _MAX_ROUNDS:
@@ -47,7 +49,12 @@ def philox_impl(c0: Any, c1: Any, c2: Any, c3: Any, k0: Any, k1: Any, n_rounds: 
     c0, c1, c2, c3, k0, k1 = (cast(each, word) for each in (c0, c1, c2, c3, k0, k1))
     (first, second), steps = _CONSTANTS[bits]
     for _ in range(rounds):
-        c0, c1, c2, c3 = math.umulhi(c2, second) ^ c1 ^ k0, c2 * second, math.umulhi(c0, first) ^ c3 ^ k1, c0 * first
+        c0, c1, c2, c3 = (
+            math.umulhi(c2, second) ^ c1 ^ k0,
+            c2 * second,
+            math.umulhi(c0, first) ^ c3 ^ k1,
+            c0 * first,
+        )
         k0, k1 = k0 + steps[0], k1 + steps[1]
     c0, c1, c2, c3 = broadcast_all(c0, c1, c2, c3)
     return c0, c1, c2, c3

@@ -10,11 +10,22 @@ from tegula.errors import CompilationError
 from tegula.language import math
 from tegula.language.casts import cast, convert, to_integers, to_numbers, to_tensor
 from tegula.language.creation import positions
-from tegula.language.operators import binary, where
 from tegula.language.dtypes import dtype as DType
 from tegula.language.dtypes import float32, int32, integer_type
+from tegula.language.operators import binary, where
 from tegula.language.shapes import broadcast_all, broadcast_to, expand_dims, ravel
-from tegula.language.tiles import Shape, constant_axis, constant_flag, constant_int, constant_shape, emit, ir_type, method, tensor, value_type
+from tegula.language.tiles import (
+    Shape,
+    constant_axis,
+    constant_flag,
+    constant_int,
+    constant_shape,
+    emit,
+    ir_type,
+    method,
+    tensor,
+    value_type,
+)
 from tegula.language.tracing import builtin, tracer
 
 
@@ -111,7 +122,11 @@ def _extreme(choose: Any, input: Any, axis: int | None, with_index: Any, keep_di
     spread = expand_dims(best, along)
     found = (flat == spread) | (spread != spread) if x.dtype.is_floating() else flat == spread
     index = reduce(where(found, positions(flat.shape, along), flat.shape[along]), along, math.minimum)
-    kept = (tuple(range(len(x.shape))) if axis is None else along) if constant_flag(keep_dims, "keep_dims") else ()
+    kept = (
+        (tuple(range(len(x.shape))) if axis is None else along)
+        if constant_flag(keep_dims, "keep_dims")
+        else ()
+    )
     return expand_dims(cast(best, to_tensor(input).dtype), kept), expand_dims(index, kept)
 
 
@@ -170,7 +185,10 @@ def softmax(
 @method
 def histogram(input: Any, num_bins: int, mask: Any = None) -> tensor:
     """How many elements equal 0, 1, 2 and so on. Others, and those where `mask` is false, are dropped."""
-    x, (bins,) = to_integers(input, "the input of histogram"), constant_shape(constant_int(num_bins, "num_bins"))
+    x, (bins,) = (
+        to_integers(input, "the input of histogram"),
+        constant_shape(constant_int(num_bins, "num_bins")),
+    )
     values = cast(x, int32)
     if x.dtype.int_bitwidth > 32:
         values = where((x >= 0) & (x < bins), values, -1)

@@ -39,7 +39,9 @@ def _from_keys(keys: tensor, element: dtype) -> tensor:
     if element.name != "fp8e5":
         return values
     # A cast to fp8 saturates, which would lose infinities. This type is the top byte of an fp16.
-    halves = cast(cast(cast(_flip_negatives(keys), wide, bitcast=True), dtype("fp16")), dtype("int16"), bitcast=True)
+    halves = cast(
+        cast(cast(_flip_negatives(keys), wide, bitcast=True), dtype("fp16")), dtype("int16"), bitcast=True
+    )
     return cast(cast(halves >> 8, dtype("int8")), element, bitcast=True)
 
 
@@ -78,7 +80,10 @@ def sort(x: Any, dim: int | None = None, descending: bool = False) -> tensor:
 
 @builtin
 def topk(x: Any, k: int, dim: int | None = None, descending: bool = True) -> tensor:
-    """The `k` largest elements along `dim` in order, or the smallest. Types widen as for `max` unless all are kept."""
+    """The `k` largest elements along `dim` in order, or the smallest.
+
+    Types widen as for `max`, unless all elements are kept.
+    """
     x, count = to_numbers(x, "topk"), constant_int(k, "k")
     axis = _axis(x, dim)
     if not 1 <= count <= x.shape[axis]:

@@ -5,12 +5,18 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-import tokenize
+import textwrap
+import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from tegula.errors import CompilationError, SourceSpan
 from tegula.language import tracing
+from tegula.language.constants import unwrap
+from tegula.language.source_files import definition_lines
+from tegula.language.tiles import static_value
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class SourceFunction:
@@ -26,13 +32,7 @@ class SourceFunction:
         self.signature = inspect.signature(self.fn)
         self.arg_names = list(self.signature.parameters)
         self.filename = self.fn.__code__.co_filename
-        try:
-            self.lines, self.first_line = inspect.getsourcelines(self.fn)
-        except (OSError, SyntaxError, tokenize.TokenError) as error:
-            raise CompilationError(
-                f"the source of {self.fn.__name__} cannot be read ({error}). "
-                "A kernel must be defined in a file or a notebook cell."
-            ) from None
+        self.lines, self.first_line = definition_lines(self.fn)
 
     @functools.cached_property
     def tree(self) -> ast.FunctionDef:
@@ -70,6 +70,45 @@ class SourceFunction:
         if tracing.active.get(None) is None:
             raise CompilationError(f"{self.__name__} is a kernel: launch it as {self.__name__}[grid](...)")
         return tracing.tracer().call(self, args, kwargs)
+
+
+class ConstexprFunction(SourceFunction):
+    """A Python function that kernels call while they compile. Its source is kept for the cache's key."""
+
+    runs_as_python = True
+
+    @property
+    def src(self) -> str:
+        return textwrap.dedent("".join(self.lines[self.tree.lineno - self.first_line :]))
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        known = {name: _compile_time(value) for name, value in kwargs.items()}
+        return self.__wrapped__(*map(_compile_time, args), **known)  # type: ignore[attr-defined]
+
+
+def _compile_time(value: Any) -> Any:
+    value = unwrap(value)
+    if type(value) is tuple:
+        return tuple(map(_compile_time, value))
+    return static_value(value)
+
+
+def constexpr_function(fn: _Function) -> _Function:
+    """Lets kernels call any Python function on compile-time values. It still works on the host."""
+    made = ConstexprFunction(fn)
+    made.__wrapped__ = fn  # type: ignore[attr-defined]
+    return made  # type: ignore[return-value]
+
+
+def must_use_result(x: Any, s: str | bool = True) -> Any:
+    """Makes it an error to call a function in a kernel and drop its result. It can take a message."""
+    if isinstance(x, str):
+        return lambda function: must_use_result(function, x)
+    x.must_use_result = s
+    return x
 
 
 def is_constexpr_annotation(annotation: Any) -> bool:

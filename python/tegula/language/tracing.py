@@ -14,13 +14,25 @@ if TYPE_CHECKING:
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+class Options(Protocol):
+    """The compile options that change what a kernel means."""
+
+    @property
+    def debug(self) -> bool: ...
+    @property
+    def assertions(self) -> bool: ...
+    @property
+    def num_warps(self) -> int: ...
+    @property
+    def default_dot_input_precision(self) -> str: ...
+
+
 class Tracer(Protocol):
     builder: Builder
     target: str
     """Such as "cpu", "interpret" or "cuda:sm_90"."""
     debug: bool
-    assertions: bool
-    """Whether `device_assert` is compiled in, as it is under `debug`."""
+    options: Options
     has_large_arrays: bool
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -36,7 +36,9 @@ def _scalars(values: Any, role: str, rank: int, dtype: dtypes.dtype | None = Non
     """An integer for each axis, as `dtype` or else as int32 or int64."""
     values = values if isinstance(values, (tuple, list)) else (values,)
     if len(values) != rank:
-        raise CompilationError(f"expected {rank} {role}, one for each axis of the block, but found {len(values)}")
+        raise CompilationError(
+            f"expected {rank} {role}, one for each axis of the block, but found {len(values)}"
+        )
     numbers = [item(to_integers(value, f"each of the {role}")) for value in values]
     return tuple(cast(number, dtype or (int32 if number.dtype == int32 else int64)) for number in numbers)
 
@@ -61,21 +63,27 @@ class _View(Composite):
         return dtypes.block_type(memory.pointee(self.base, "a view"), self.block_shape)
 
     def _handle(self, aligned: bool) -> tensor:
-        """A view is made right at each access, so that passes never have to trace one through control flow."""
+        """A view is made at each access, so that passes never have to trace one through control flow."""
         from tegula.ir import mlir
 
         block = ir_type(storage_type(self.block_type.element_ty), self.block_shape)
         operands = [self.base, *(cast(value, int64) for value in self.shape + self.strides)]
         flag = mlir.UnitAttr.get() if aligned else None
         handles = [operand.handle for operand in operands]
-        return tensor(tracer().builder.op("tile.make_view", *handles, type=f"!tile.view<{block}>", aligned=flag), dtypes.void)
+        return tensor(
+            tracer().builder.op("tile.make_view", *handles, type=f"!tile.view<{block}>", aligned=flag),
+            dtypes.void,
+        )
 
     def _read(self, offsets: _Scalars, checked: Sequence[int], padding: str, aligned: bool) -> tensor:
         element = self.block_type.element_ty
         if padding == "nan" and not element.is_floating():
             raise CompilationError(f"NaN padding needs floats, but the view holds {element}")
         operands, stored = [self._handle(aligned), *offsets], storage_type(element)
-        return cast(emit("tile.view_load", operands, stored, self.block_shape, checked=checked, padding=padding), element)
+        return cast(
+            emit("tile.view_load", operands, stored, self.block_shape, checked=checked, padding=padding),
+            element,
+        )
 
     def _write(self, offsets: _Scalars, value: Any, checked: Sequence[int], aligned: bool) -> None:
         stored = memory.as_stored(value, memory.pointee(self.base, "store", writes=True))
@@ -83,12 +91,19 @@ class _View(Composite):
         emit_effect("tile.view_store", operands, checked=checked)
 
 
-def _describe_array(base: Any, shape: Any, strides: Any, block_shape: Any) -> tuple[tensor, _Scalars, _Scalars, Shape]:
+def _describe_array(
+    base: Any, shape: Any, strides: Any, block_shape: Any
+) -> tuple[tensor, _Scalars, _Scalars, Shape]:
     memory.pointee(base, "a view")
     block = constant_shape(block_shape)
     if not block:
         raise CompilationError("a block needs at least one axis")
-    return item(base), _scalars(shape, "sizes", len(block)), _scalars(strides, "strides", len(block), int64), block
+    return (
+        item(base),
+        _scalars(shape, "sizes", len(block)),
+        _scalars(strides, "strides", len(block), int64),
+        block,
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +126,9 @@ class block_pointer(_View):
     def advance(self, offsets: Any) -> block_pointer:
         """A new block pointer, moved by `offsets` elements along each axis."""
         steps = _scalars(offsets, "offsets", len(self.offsets), int32)
-        return dataclasses.replace(self, offsets=tuple(a + b for a, b in zip(self.offsets, steps, strict=True)))
+        return dataclasses.replace(
+            self, offsets=tuple(a + b for a, b in zip(self.offsets, steps, strict=True))
+        )
 
     @builtin
     def load(self, boundary_check: Any = (), padding_option: str = "") -> tensor:
@@ -126,7 +143,9 @@ class block_pointer(_View):
 
 
 @builtin
-def make_block_ptr(base: Any, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any) -> block_pointer:
+def make_block_ptr(
+    base: Any, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any
+) -> block_pointer:
     """A pointer to a block of a strided array. `order` lists the axes from the fastest; it is only a hint."""
     array = _describe_array(base, shape, strides, block_shape)
     rank = len(array[3])
@@ -149,7 +168,9 @@ advance.must_use_result = block_pointer.advance.must_use_result = "assign it, as
 def _descriptor_atomic(update: atomics.AtomicUpdate, name: str) -> Any:
     def apply(self: tensor_descriptor, offsets: Any, value: Any) -> None:
         starts = self._offsets(offsets)
-        pointers, inside = self._lanes([start + arange(0, n) for start, n in zip(starts, self.block_shape, strict=True)])
+        pointers, inside = self._lanes(
+            [start + arange(0, n) for start, n in zip(starts, self.block_shape, strict=True)]
+        )
         update(pointers, broadcast_to(value, self.block_shape), inside, "relaxed")
 
     apply.__name__ = apply.__qualname__ = name
@@ -159,7 +180,7 @@ def _descriptor_atomic(update: atomics.AtomicUpdate, name: str) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class tensor_descriptor(_View):
-    """A strided array whose blocks are always checked against its bounds. `make_tensor_descriptor` makes one."""
+    """A strided array whose blocks are checked against its bounds. `make_tensor_descriptor` makes one."""
 
     padding: str = "zero"
     rounding: str = "none"
@@ -183,7 +204,9 @@ class tensor_descriptor(_View):
 
     def _rows(self, args: tuple[Any, ...]) -> tuple[tensor, tensor]:
         if len(self.block_shape) != 2 or self.block_shape[0] != 1 or len(args) != 2:
-            raise CompilationError("gather and scatter need a block of shape [1, N], a tile of rows and a column")
+            raise CompilationError(
+                "gather and scatter need a block of shape [1, N], a tile of rows and a column"
+            )
         rows = cast(to_integers(args[0], "the rows"), int32)
         (column,) = _scalars(args[1], "columns", 1, int32)
         return self._lanes([reshape(rows, rows.numel), column + arange(0, self.block_shape[1])])
@@ -229,7 +252,7 @@ class tensor_descriptor(_View):
 def make_tensor_descriptor(
     base: Any, shape: Any, strides: Any, block_shape: Any, padding_option: str = "zero"
 ) -> tensor_descriptor:
-    """Describes an array whose last stride is 1, and whose base and other strides are multiples of 16 bytes."""
+    """Describes an array with a last stride of 1. Its base and other strides are multiples of 16 bytes."""
     base, sizes, steps, block = _describe_array(base, shape, strides, block_shape)
     padding = constant_choice(padding_option, "padding_option", ("", None, "zero", "nan")) or "zero"
     itemsize = storage_type(memory.pointee(base, "a view")).itemsize
@@ -238,7 +261,9 @@ def make_tensor_descriptor(
         (step * itemsize % 16 == 0, "the outer strides of a tensor descriptor must be multiples of 16 bytes")
         for step in steps[:-1]
     ]
-    promises.append((cast(base, int64) % 16 == 0, "the base of a tensor descriptor must be a multiple of 16 bytes"))
+    promises.append(
+        (cast(base, int64) % 16 == 0, "the base of a tensor descriptor must be a multiple of 16 bytes")
+    )
     for holds, message in promises:
         if holds.known is False:
             raise CompilationError(message)

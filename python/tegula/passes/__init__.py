@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tegula import ir
+from tegula.passes.expand_views import expand_views
 from tegula.passes.flatten_combiners import flatten_combiners
 from tegula.passes.fuse_accumulators import fuse_accumulators
 from tegula.passes.scalarize_pointers import scalarize_pointers
 from tegula.passes.simplify import hoist_invariants, simplify
 
 PASSES: dict[str, Callable[[ir.Module], None]] = {
+    "expand-views": expand_views,
     "flatten-combiners": flatten_combiners,
     "fuse-accumulators": fuse_accumulators,
     "hoist-invariants": hoist_invariants,

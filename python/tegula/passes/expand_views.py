@@ -33,7 +33,9 @@ class Lanes(NamedTuple):
 def expand_views(module: ir.Module, keep: Callable[[ir.Operation], bool] = lambda view: False) -> None:
     """Expands each access, except through the `tile.make_view` operations that `keep` accepts."""
     expanded = False
-    for access in [op for op in ir.walk(module.operation) if op.name in ("tile.view_load", "tile.view_store")]:
+    for access in [
+        op for op in ir.walk(module.operation) if op.name in ("tile.view_load", "tile.view_store")
+    ]:
         view = ir.producer_of(access.operands[0])
         if view is None or view.name != "tile.make_view":
             file, line = ir.source_line(access)
@@ -78,9 +80,13 @@ def lanes_of(builder: ir.Builder, access: ir.Operation) -> Lanes:
         wide = _along(builder, builder.op("arith.extsi", index, type=builder.like(index, "i64")), axis, rank)
         moved = builder.op("arith.muli", wide, _spread(builder, strides[axis], ir.shape_of(wide)))
         shape = (*block[: axis + 1], *[1] * (rank - axis - 1))
-        pointers = builder.op("tile.addptr", _spread(builder, pointers, shape), _spread(builder, moved, shape))
+        pointers = builder.op(
+            "tile.addptr", _spread(builder, pointers, shape), _spread(builder, moved, shape)
+        )
         if axis in ir.attribute_of(access, "checked"):
-            inside = _spread(builder, _along(builder, _inside(builder, index, sizes[axis]), axis, rank), block)
+            inside = _spread(
+                builder, _along(builder, _inside(builder, index, sizes[axis]), axis, rank), block
+            )
             mask = inside if mask is None else builder.op("arith.andi", mask, inside)
     return Lanes(pointers, mask)
 
@@ -106,7 +112,11 @@ def _inside(builder: ir.Builder, index: ir.Value, size: ir.Value) -> ir.Value:
     compared = index
     if known is not None:
         size = builder.constant(max(0, min(known, _INT32_MAX)), "i32")
-    elif widening is not None and widening.name == "arith.extsi" and ir.element_of(widening.operands[0]) == "i32":
+    elif (
+        widening is not None
+        and widening.name == "arith.extsi"
+        and ir.element_of(widening.operands[0]) == "i32"
+    ):
         size = widening.operands[0]
     else:
         compared = builder.op("arith.extsi", index, type=builder.like(index, "i64"))
@@ -119,7 +129,9 @@ def _along(builder: ir.Builder, line: ir.Value, axis: int, rank: int) -> ir.Valu
     for position in (each for each in range(rank) if each != axis):
         shape = list(ir.shape_of(line))
         shape.insert(position, 1)
-        line = builder.op("tile.expand_dims", line, type=ir.make_type(ir.element_of(line), shape), axis=position)
+        line = builder.op(
+            "tile.expand_dims", line, type=ir.make_type(ir.element_of(line), shape), axis=position
+        )
     return line
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tegula import ir
 from tegula.backends.interface import Buffer
-from tegula.backends.interpreter.values import Fault, Rule, State, numpy_type, unsigned
+from tegula.backends.interpreter.values import Fault, Rule, State, first_lane, numpy_type, unsigned
 
 
 class Memory:
@@ -18,15 +18,20 @@ class Memory:
         self._buffers = buffers
         self._names = names
 
-    def _cells(self, pointers: Any, dtype: np.dtype, action: str) -> Iterator[tuple[Any, Any, Any]]:
-        """For each array that `pointers` reach: which lanes, its cells, and those lanes' indices."""
+    def _cells(self, tile: Any, active: Any, dtype: np.dtype, action: str) -> Iterator[tuple[Any, Any, Any]]:
+        """For each array that the active lanes reach: which of them do, its cells, and their indices."""
+        pointers = np.asarray(tile)[active]
         for argument in np.unique(pointers["argument"]):
             lanes = pointers["argument"] == argument
             addresses = pointers["address"][lanes]
             low, high = int(addresses.min()), int(addresses.max()) + dtype.itemsize
             # A pointer made from an integer may lead anywhere: there is nothing to check it against.
             if buffer := self._buffers.get(argument):
-                self._check(addresses, dtype.itemsize, buffer, f"{action} `{self._names[argument]}`")
+                if low < buffer.storage[0] or high > buffer.storage[1]:
+                    mine = active & (tile["argument"] == argument)
+                    raise _out_of_bounds(
+                        tile["address"], mine, dtype.itemsize, buffer, f"{action} `{self._names[argument]}`"
+                    )
             elif low < 4096:
                 raise Fault(f"{action} a null pointer")
             if (addresses % dtype.itemsize).any():
@@ -34,27 +39,19 @@ class Memory:
             cells = np.frombuffer(memoryview((ctypes.c_char * (high - low)).from_address(low)), dtype)
             yield lanes, cells, (addresses - low) // dtype.itemsize
 
-    @staticmethod
-    def _check(addresses: Any, size: int, buffer: Buffer, what: str) -> None:
-        start, end = buffer.storage
-        outside = addresses[(addresses < start) | (addresses > end - size)]
-        if outside.size:
-            index, first, stop = ((int(at) - buffer.address) // size for at in (outside[0], start, end))
-            raise Fault(f"out-of-bounds {what} at element {index}; its memory spans [{first}, {stop})")
-
     def load(self, pointers: Any, dtype: np.dtype, mask: Any = True, other: Any = 0) -> Any:
         pointers = np.asarray(pointers)
         active = np.broadcast_to(mask, pointers.shape)
         result = np.array(np.broadcast_to(other, pointers.shape), dtype)
         values = result[active]
-        for lanes, cells, indices in self._cells(pointers[active], dtype, "load from"):
+        for lanes, cells, indices in self._cells(pointers, active, dtype, "load from"):
             values[lanes] = cells[indices]
         result[active] = values
         return result
 
     def store(self, pointers: Any, values: Any, mask: Any = True) -> None:
         active = np.broadcast_to(mask, np.shape(pointers))
-        for lanes, cells, indices in self._cells(np.asarray(pointers)[active], values.dtype, "store to"):
+        for lanes, cells, indices in self._cells(pointers, active, values.dtype, "store to"):
             cells[indices] = np.asarray(values)[active][lanes]
 
     def update(self, pointers: Any, change: Callable[..., Any], operands: list[Any], mask: Any = True) -> Any:
@@ -62,12 +59,19 @@ class Memory:
         active = np.broadcast_to(mask, np.shape(pointers))
         result = np.zeros(active.shape, operands[0].dtype)
         olds, chosen = result[active], [np.asarray(operand)[active] for operand in operands]
-        for lanes, cells, indices in self._cells(np.asarray(pointers)[active], result.dtype, "atomic on"):
+        for lanes, cells, indices in self._cells(pointers, active, result.dtype, "atomic on"):
             for lane, index in zip(np.flatnonzero(lanes), indices, strict=True):
                 olds[lane] = cells[index]
                 cells[index] = change(olds[lane], *(operand[lane] for operand in chosen))
         result[active] = olds
         return result
+
+
+def _out_of_bounds(addresses: Any, active: Any, size: int, buffer: Buffer, what: str) -> Fault:
+    start, end = buffer.storage
+    lane = first_lane(active & ((addresses < start) | (addresses > end - size)))
+    index, first, stop = ((int(at) - buffer.address) // size for at in (addresses[lane], start, end))
+    return Fault(f"out-of-bounds {what} at element {index}; its memory spans [{first}, {stop})", lane)
 
 
 _UPDATES: dict[str, Callable[[Any, Any], Any]] = {

@@ -10,12 +10,14 @@ import numpy as np
 
 from tegula import ir
 from tegula.backends.interface import Buffer, Grid, Metadata
-from tegula.backends.interpreter import elementwise, memory, tiles
+from tegula.backends.interpreter import debugging, elementwise, memory, tiles
 from tegula.backends.interpreter.values import POINTER, Fault, State, numpy_type, pointers, unsigned
 from tegula.errors import CompilationError, KernelFault
+from tegula.passes.expand_views import expand_views
 
 _Body = Callable[[State, Sequence[Any]], list[Any]]
 _PURE_RULES = elementwise.RULES | tiles.RULES
+_STATEFUL_RULES = memory.RULES | debugging.RULES
 
 
 class Program:
@@ -24,6 +26,7 @@ class Program:
         self._slots: dict[ir.Value, int] = {}
         with ir.context(), np.errstate(all="ignore"):
             module = ir.parse_module(text)
+            expand_views(module)
             entry = ir.body_of(ir.kernel_of(module))
             self._argument_types = [numpy_type(argument) for argument in entry.arguments]
             self._body = self._translate_block(entry)
@@ -66,7 +69,8 @@ class Program:
                     outputs = step(state, [values[slot] for slot in operands])
                 except Fault as fault:
                     where = f"{file}:{line}, in program {state.program} of {self._metadata.name}"
-                    raise KernelFault(f"{fault}\n  at {where}") from None
+                    index = f", at index {list(fault.index)}" if fault.index else ""
+                    raise KernelFault(f"{fault}\n  at {where}{index}") from None
                 for slot, output in zip(results, outputs, strict=False):
                     values[slot] = output
             return [values[slot] for slot in yielded]
@@ -77,8 +81,8 @@ class Program:
         if op.name in _PURE_RULES:
             compute = _PURE_RULES[op.name](op)
             return lambda state, operands: [compute(*operands)]
-        if op.name in memory.RULES:
-            access = memory.RULES[op.name](op)
+        if op.name in _STATEFUL_RULES:
+            access = _STATEFUL_RULES[op.name](op)
             return lambda state, operands: [access(state, *operands)]
         if op.name in ("tile.program_id", "tile.num_programs"):
             field, axis = "program" if op.name == "tile.program_id" else "grid", ir.attribute_of(op, "axis")

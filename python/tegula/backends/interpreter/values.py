@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import ml_dtypes
@@ -40,6 +40,8 @@ class State:
     grid: tuple[int, int, int]
     program: tuple[int, ...]
     values: list[Any]
+    visible: dict[str, Any] = field(default_factory=dict)
+    """The kernel's variables, gathered for the next `breakpoint()`."""
 
 
 Rule: TypeAlias = Callable[[ir.Operation], Callable[..., Any]]
@@ -48,6 +50,14 @@ Rule: TypeAlias = Callable[[ir.Operation], Callable[..., Any]]
 
 class Fault(Exception):
     """Something wrong in a running program. The caller adds where."""
+
+    def __init__(self, message: str, index: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.index = index
+
+
+def first_lane(mask: Any) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(np.argmax(mask), np.shape(mask))))
 
 
 def numpy_type(subject: ir.Value | str) -> np.dtype:

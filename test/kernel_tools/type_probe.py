@@ -29,7 +29,11 @@ def _load(folder, package, expressions):
 def _spell(value):
     if hasattr(value, "dtype"):
         return f"{value.dtype}{[int(size) for size in value.shape]}"
-    return "constant" if not hasattr(value, "__len__") or hasattr(value, "value") else " ".join(map(_spell, value))
+    return (
+        "constant"
+        if not hasattr(value, "__len__") or hasattr(value, "value")
+        else " ".join(map(_spell, value))
+    )
 
 
 def _survey(module, expressions, operands, call, pointer, shape, wrap):
@@ -44,11 +48,12 @@ def _survey(module, expressions, operands, call, pointer, shape, wrap):
 
     found = {}
     for (n, text), pair in itertools.product(enumerate(expressions), operands):
+        key = (text, *map(repr, pair))
         arguments = [operand(name) for name in pair]
         try:
-            found[text, *map(repr, pair)] = _spell(call(getattr(module, f"f{n}"), arguments))
+            found[key] = _spell(call(getattr(module, f"f{n}"), arguments))
         except Exception as error:
-            found[text, *map(repr, pair)] = error
+            found[key] = error
     return found
 
 
@@ -84,6 +89,7 @@ def triton_types(folder, expressions, operands, shape=(32, 32)):
 
 def tegula_types(folder, expressions, operands, shape=(32, 32)):
     from tegula import ir
+    from tegula.backends.interface import Options
     from tegula.frontend.kernel import KernelTracer, build_kernel
     from tegula.frontend.signature import Runtime
     from tegula.language import tracing
@@ -93,11 +99,15 @@ def tegula_types(folder, expressions, operands, shape=(32, 32)):
     @tracing.builtin
     def probe(pointer):
         def call(function, arguments):
-            return KernelTracer(tracing.tracer().builder, "cuda:sm_90", False).call(function, arguments, {})
+            return KernelTracer(tracing.tracer().builder, "cuda:sm_90", Options()).call(
+                function, arguments, {}
+            )
 
         found.update(_survey(module, expressions, operands, call, pointer, shape, lambda value: value))
 
     module.probe = probe
     with ir.context():
-        assert build_kernel(module.kernel, {"pointer": Runtime("*i8")}, "cuda:sm_90", False).operation.verify()
+        assert build_kernel(
+            module.kernel, {"pointer": Runtime("*i8")}, "cuda:sm_90", Options()
+        ).operation.verify()
     return found
