@@ -47,10 +47,8 @@ class CpuBackend(Backend):
     def load(self, metadata: Metadata, artifacts: Mapping[str, str | bytes]) -> Launcher:
         from tegula.backends.cpu.launcher import CpuLauncher
 
-        if not self.machine.runs_here():
-            raise LaunchError(
-                f"{metadata.name} was compiled for {self.machine.cpu}, which this CPU cannot run"
-            )
+        if missing := find_machine("").lacks(metadata.backend["triple"], metadata.backend["features"]):
+            raise LaunchError(f"{metadata.name} was compiled for a CPU with {missing}, which this one lacks")
         code = artifacts["object"]
         assert isinstance(code, bytes)
         return CpuLauncher(metadata, code)

@@ -161,3 +161,31 @@ def store(
         )
     else:
         scatter()
+
+
+def stream(
+    code: Code, address: Lanes, value: Lanes, index: Index, mask: Lanes | None, wanted: ir.Value
+) -> None:
+    """Like `store`, but around the caches if that is `wanted` and the vector is whole and aligned."""
+    vector = dense(code, value, index.width)
+    size = byte_size(ir.element_of(vector))
+    whole = size * index.width
+    if not isinstance(address, Linear) or address.stride != size or index.count < index.width or whole < 16:
+        store(code, address, value, index, mask)
+        return
+
+    def is_aligned(alignment: int) -> ir.Value:
+        return code.test("eq", code.rem(address.base, alignment), 0)
+
+    def around_caches() -> None:
+        pointer = code.pointer(address.base)
+        code.choose(
+            whole == 16 or is_aligned(whole),
+            lambda: code.stream(pointer, vector, whole),
+            lambda: code.stream(pointer, vector, 16),
+        )
+
+    conditions = [wanted, is_aligned(16), mask is None or code.every_lane(dense(code, mask, index.width))]
+    code.if_else(
+        code.all_of(conditions), around_caches, lambda: store(code, address, Varying(vector), index, mask)
+    )

@@ -35,6 +35,7 @@ class Code(ir.Builder):
         super().__init__(module.body)
         self.module = module
         self.machine = machine
+        self.has_streaming_stores = False
         self._symbols: dict[Any, str] = {}
 
     def integer(self, number: Int, element: str = "i64") -> ir.Value:
@@ -192,6 +193,12 @@ class Code(ir.Builder):
         mask = self.constant(1, vector_type("i1", width_of(value))) if mask is None else mask
         name = "llvm.intr.masked.scatter" if width_of(pointer) else "llvm.intr.masked.store"
         self.create(name, [value, pointer, mask], attributes={"alignment": self._i32(size)})
+
+    def stream(self, pointer: ir.Value, value: ir.Value, alignment: int) -> None:
+        """A store that goes around the caches. Other threads see it only after a store fence."""
+        self.has_streaming_stores = True
+        attributes = {"alignment": alignment, "nontemporal": ir.mlir.UnitAttr.get()}
+        self.create("llvm.store", [value, pointer], attributes=attributes)
 
     def prefetch(self, pointer: ir.Value, nearness: int, write: bool = False) -> None:
         """`nearness` runs from 0 (keep it nowhere) to 3 (the first-level cache)."""

@@ -14,10 +14,13 @@ from tegula.backends.cpu.code import Int, byte_size
 from tegula.backends.cpu.elementwise import carrier
 from tegula.backends.cpu.kernel_state import Kernel
 from tegula.backends.cpu.lanes import Index
-from tegula.backends.cpu.moves import Conversion, fill, in_memory, transpose_block
+from tegula.backends.cpu.moves import Conversion, fill, in_memory, source_load, transpose_block
 from tegula.backends.cpu.nests import Nest, in_versions
+from tegula.backends.cpu.prefetch import Region
 from tegula.backends.cpu.scratch import Held
 from tegula.errors import CompilationError
+
+_LEAD_MULTIPLIES = 48 << 10  # About 400 ns of work, which hides a read from DRAM.
 
 
 @dataclass
@@ -57,11 +60,34 @@ def lower_dot(kernel: Kernel, op: ir.Operation) -> None:
     if not starts_at_zero and kernel.held.get(start) != result:
         fill(kernel, result, start)
 
-    def row_block(batch: Int, row: Int, count: int) -> None:
+    # Blocks of two nearly equal heights: a thin last one would not fill the multipliers.
+    blocks = -(-height // microkernel.most_rows(code.machine, arithmetic, panels.columns))
+    short, taller = divmod(height, blocks)
+    sweeps, matrices = panels.held.shape[1], panels.held.shape[0]
+    borrowed = source_load(kernel, a) if not isinstance(strides[-2], int) else None
+    row_bytes = depth * byte_size(arithmetic.operand)
+
+    def fetch_rows(row: Int, count: int, sweep: Int) -> None:
+        """Rows of A that come soon: further down this tile, then at the top of the next."""
+        assert borrowed is not None
+        row = code.add(row, count * -(-_LEAD_MULTIPLIES // (count * width * depth)))
+        first = code.add(code.address(rows), code.mul(row, strides[-2]))
+        if following := kernel.prefetcher.regions.get(borrowed[0]):
+            wrapped = code.add(following.first, code.mul(code.sub(row, height), strides[-2]))
+            first = code.select(code.test("slt", code.integer(row), height), first, wrapped)
+        kernel.prefetcher.part(Region(first, (count, row_bytes), [strides[-2], 1], 1, 1), sweep, sweeps)
+
+    def row_block(batch: Int, number: Int, count: int) -> None:
+        row = code.add(code.mul(number, count), 0 if count > short else taller)
         offset = code.add(code.mul(row, strides[-2]), code.mul(batch, strides[0]))
         left = code.pointer(offset, rows)
 
         def block(column: Int, columns: int) -> None:
+            sweep = code.div(column, panels.columns)
+            step = code.add(code.mul(code.add(code.mul(batch, blocks), number), sweeps), sweep)
+            kernel.prefetcher.in_dot(op, step, matrices * blocks * sweeps, borrowed[0] if borrowed else None)
+            if borrowed and not batches:
+                fetch_rows(row, count, sweep)
             shape = microkernel.Shape(
                 count,
                 columns,
@@ -81,14 +107,10 @@ def lower_dot(kernel: Kernel, op: ir.Operation) -> None:
             block(whole, width - whole)
 
     def matrix(batch: Int, _: object) -> None:
-        # Blocks of two nearly equal heights: a thin last one would not fill the multipliers.
-        blocks = -(-height // microkernel.most_rows(code.machine, arithmetic, panels.columns))
-        short, taller = divmod(height, blocks)
-        split = taller * (short + 1)
-        code.repeat(0, split, short + 1, lambda row, _: row_block(batch, row, short + 1))
-        code.repeat(split, height, short, lambda row, _: row_block(batch, row, short))
+        code.repeat(0, taller, 1, lambda number, _: row_block(batch, number, short + 1))
+        code.repeat(taller, blocks, 1, lambda number, _: row_block(batch, number, short))
 
-    code.repeat(0, batches[0] if batches else 1, 1, matrix)
+    code.repeat(0, matrices, 1, matrix)
 
 
 def _conversion(kernel: Kernel, operand: str, arithmetic: microkernel.Arithmetic) -> Conversion | None:

@@ -10,6 +10,7 @@ from tegula.analysis.address.strides import source_axes
 from tegula.backends.cpu.code import Code
 from tegula.backends.cpu.elementwise import Elementwise, carrier
 from tegula.backends.cpu.plan import READS_HELD_SOURCE, Plan
+from tegula.backends.cpu.prefetch import Prefetcher
 from tegula.backends.cpu.scratch import Held, Scratch
 from tegula.backends.interface import Metadata
 
@@ -24,6 +25,8 @@ class Kernel:
     fault: ir.Value
     """Points to the `TegulaFault`."""
     grid: list[ir.Value]
+    prefetcher: Prefetcher
+    """Of the block that is being lowered."""
     program: list[ir.Value] = field(default_factory=list)
     scalars: dict[ir.Value, ir.Value] = field(default_factory=dict)
     held: dict[ir.Value, Held] = field(default_factory=dict)

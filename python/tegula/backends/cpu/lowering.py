@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tegula import ir
-from tegula.backends.cpu import atomics, dot, moves, reductions, regions, reporting
+from tegula.backends.cpu import atomics, dot, moves, reductions, regions, reporting, stores
 from tegula.backends.cpu.code import POINTER, Code
 from tegula.backends.cpu.elementwise import Elementwise, carrier
 from tegula.backends.cpu.kernel_state import Kernel
 from tegula.backends.cpu.lanes import Index, dense
+from tegula.backends.cpu.lookahead import look_ahead
 from tegula.backends.cpu.machine import Machine
 from tegula.backends.cpu.nests import Nest
 from tegula.backends.cpu.plan import Plan, is_fusible
+from tegula.backends.cpu.prefetch import Prefetcher
 from tegula.backends.cpu.scratch import Scratch
 from tegula.backends.interface import Metadata
 from tegula.errors import CompilationError
@@ -22,7 +24,7 @@ from tegula.passes import PASSES
 def lower_to_vectors(module: ir.Module, metadata: Metadata, machine: Machine) -> ir.Module:
     """A new module whose entry point has the signature of `TegulaKernel` in abi.h."""
     # Views become pointer tiles first, so that one way of finding strides serves both.
-    for name in ("scalarize-pointers", "simplify", "hoist-invariants"):
+    for name in ("expand-views", "scalarize-pointers", "simplify", "hoist-invariants"):
         PASSES[name](module)
     source, lowered = ir.kernel_of(module), ir.mlir.Module.create()
     code = Code(lowered, machine)
@@ -39,19 +41,24 @@ def lower_to_vectors(module: ir.Module, metadata: Metadata, machine: Machine) ->
     with code.at(block):
         sizes = [code.load(code.pointer(4 * axis, grid), "i32") for axis in range(3)]
         elementwise = Elementwise(code, machine, metadata.options.enable_fp_fusion)
-        kernel = Kernel(code, Plan(source), Scratch(code, scratch), elementwise, metadata, fault, sizes)
+        kernel = Kernel(
+            code, Plan(source), Scratch(code, scratch), elementwise, metadata, fault, sizes, Prefetcher(code)
+        )
         for position, argument in enumerate(ir.body_of(source).arguments):
             slot, element = code.pointer(8 * position, arguments), carrier(ir.element_of(argument))
             kernel.scalars[argument] = (
                 code.test("ne", code.load(slot, "i8"), 0) if element == "i1" else code.load(slot, element)
             )
-        _each_program(kernel, first, end, lambda: _lower_block(kernel, ir.body_of(source)))
+        _each_program(kernel, first, end, ir.body_of(source))
+        if code.has_streaming_stores:
+            code.intrinsic("llvm.x86.sse.sfence", [])
         code.create("llvm.return", [code.constant(0, "i32")])
     metadata.backend["scratch_bytes"] = kernel.scratch.total_bytes
+    metadata.backend |= {"triple": machine.triple, "features": sorted(machine.features)}
     return lowered
 
 
-def _each_program(kernel: Kernel, first: ir.Value, end: ir.Value, body: Callable[[], object]) -> None:
+def _each_program(kernel: Kernel, first: ir.Value, end: ir.Value, body: ir.Block) -> None:
     code = kernel.code
     width, height = (code.resize(size, "i64") for size in kernel.grid[:2])
     rest = code.div(first, width)
@@ -62,12 +69,13 @@ def _each_program(kernel: Kernel, first: ir.Value, end: ir.Value, body: Callable
 
     def run(_: ir.Value, program: list[ir.Value]) -> list[ir.Value]:
         kernel.program = program
-        body()
         following, carry = [], code.constant(1, "i1")
         for position, size in zip(program, kernel.grid, strict=True):
             position = code.add(position, code.resize(carry, "i32", signed=False))
             carry = code.compare("eq", position, size)
             following.append(code.select(carry, code.constant(0, "i32"), position))
+        kernel.prefetcher = look_ahead(kernel, body, following)
+        _lower_block(kernel, body)
         return following
 
     code.for_loop(first, end, code.integer(1), start, run)
@@ -125,7 +133,7 @@ _RULES: dict[str, Callable[[Kernel, ir.Operation], None]] = {
     "tile.program_id": _lower_grid_query,
     "tile.num_programs": _lower_grid_query,
     "tile.item": _lower_item,
-    "tile.store": moves.lower_store,
+    "tile.store": stores.lower_store,
     "tile.concat": moves.lower_concat,
     "tile.reduce": reductions.lower_reduce,
     "tile.scan": reductions.lower_scan,

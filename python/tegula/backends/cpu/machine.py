@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,9 +53,12 @@ class Machine:
     def for_llvm(self) -> Any:
         return llvm.load().Machine(self.triple, self.cpu, self.feature_string)
 
-    def runs_here(self) -> bool:
-        host = find_machine("")
-        return self.is_x86 == host.is_x86 and self.features <= host.features
+    def lacks(self, triple: str, features: Iterable[str]) -> str:
+        """What keeps this CPU from running code that was made for another; empty if nothing does."""
+        architecture = triple.partition("-")[0]
+        if architecture != self.triple.partition("-")[0]:
+            return f"the {architecture} architecture"
+        return ", ".join(sorted(set(features) - self.features))
 
 
 @functools.cache

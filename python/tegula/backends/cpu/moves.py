@@ -7,11 +7,9 @@ from dataclasses import replace
 
 from tegula import ir
 from tegula.analysis.address.strides import Step, source_axes
-from tegula.backends.cpu import access
 from tegula.backends.cpu.code import Code, Int, byte_size
-from tegula.backends.cpu.elementwise import carrier
 from tegula.backends.cpu.interior import Interior
-from tegula.backends.cpu.kernel_state import Kernel, last_axis
+from tegula.backends.cpu.kernel_state import Kernel
 from tegula.backends.cpu.lanes import Index, Varying
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.scratch import Held
@@ -165,33 +163,6 @@ def corner_and_strides(nest: Nest, pointers: ir.Value) -> tuple[ir.Value, list[I
         nest.code.sub(nest.dense(pointers, corner.moved(axis, 1)), first) if size > 1 else 0
         for axis, size in enumerate(shape)
     ]
-
-
-def lower_store(kernel: Kernel, op: ir.Operation) -> None:
-    pointers, tile, *mask = op.operands
-    shape = ir.shape_of(tile)
-    contiguous, natural = kernel.plan.strides.contiguous_axis(pointers), kernel.natural_axis(tile)
-    axis = next((axis for axis in (contiguous, natural) if axis is not None), last_axis(shape))
-    before = kernel.held.get(tile)
-    if axis is not None and natural not in (None, axis) and min(shape[axis], shape[natural or 0]) >= 4:
-        staged = kernel.scratch.allocate(carrier(ir.element_of(tile)), shape, inner_axis=axis)
-        fill(kernel, staged, tile)
-        kernel.held[tile] = staged
-
-    def build(nest: Nest) -> None:
-        def write(index: Index) -> None:
-            active = nest.mask(mask[0], index) if mask else None
-            access.store(kernel.code, nest.lanes(pointers, index), nest.lanes(tile, index), index, active)
-
-        nest.everywhere(shape, axis, kernel.lanes_for([tile]), write)
-
-    if shape:
-        in_versions(kernel, list(op.operands), build, op)
-    else:
-        build(Nest(kernel))
-    kernel.held.pop(tile, None)
-    if before:
-        kernel.held[tile] = before
 
 
 def lower_concat(kernel: Kernel, op: ir.Operation) -> None:

@@ -55,6 +55,7 @@ class Plan:
     def __init__(self, kernel: ir.Operation) -> None:
         self.strides = StrideAnalysis(kernel)
         self.effects = EffectsAnalysis(kernel)
+        self.reads = self.effects.of(kernel).reads
         self.ops = list(ir.walk(kernel))
         self.position = {op: position for position, op in enumerate(self.ops)}
         self.held: set[ir.Value] = set()
@@ -77,6 +78,10 @@ class Plan:
         """The position of the last operation inside `op`."""
         blocks = [block for region in op.regions for block in region.blocks]
         return self.position[ir.terminator_of(blocks[-1]) if blocks else op]
+
+    def is_index(self, tile: ir.Value) -> bool:
+        """Whether this is index arithmetic, which is recomputed wherever it is needed."""
+        return tile in self._indices
 
     def last_read(self, tile: ir.Value) -> int:
         block = tile.owner if ir.producer_of(tile) is None else tile.owner.operation.block
@@ -101,7 +106,14 @@ class Plan:
                 continue
             result, tiles = op.result, [operand for operand in op.operands if ir.shape_of(operand)]
             renames = source_axes(op) is not None
-            if op.name in _SOURCES or op.name == "tile.broadcast" or ir.is_pointer(ir.element_of(result)) or ((renames or op.name in _INDEX_ARITHMETIC) and all(tile in self._indices for tile in tiles)):
+            if (
+                op.name in _SOURCES
+                or op.name == "tile.broadcast"
+                or ir.is_pointer(ir.element_of(result))
+                or (
+                    (renames or op.name in _INDEX_ARITHMETIC) and all(tile in self._indices for tile in tiles)
+                )
+            ):
                 self._indices.add(result)
 
             if result in self._indices:

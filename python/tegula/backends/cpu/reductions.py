@@ -91,6 +91,7 @@ def lower_reduce(kernel: Kernel, op: ir.Operation) -> None:
         scalars: Values = []
 
         def read(index: Index) -> Values:
+            kernel.prefetcher.in_nest(op, index)
             for tile, held in on_the_way.items():
                 kernel.scratch.write(held, index, nest.lanes(tile, index))
             return [nest.dense(source, index) for source in sources]

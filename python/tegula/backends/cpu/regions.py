@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from tegula import ir
 from tegula.backends.cpu.elementwise import carrier
 from tegula.backends.cpu.kernel_state import Kernel
+from tegula.backends.cpu.lookahead import look_ahead
 from tegula.backends.cpu.moves import assign_all
 from tegula.backends.cpu.scratch import Held
 
@@ -60,7 +61,10 @@ def lower_for(kernel: Kernel, op: ir.Operation, lower_block: LowerBlock) -> None
     def body(index: ir.Value, scalars: list[ir.Value]) -> list[ir.Value]:
         kernel.scalars[counter] = index
         _receive(kernel, carried, places, scalars)
-        return _hand_over(kernel, lower_block(kernel, block), places)
+        outer, kernel.prefetcher = kernel.prefetcher, look_ahead(kernel, block)
+        yielded = lower_block(kernel, block)
+        kernel.prefetcher = outer
+        return _hand_over(kernel, yielded, places)
 
     # In 64 bits, the counter cannot wrap around when its last step overshoots the bound.
     code, element = kernel.code, ir.element_of(counter)

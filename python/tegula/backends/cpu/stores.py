@@ -1,0 +1,72 @@
+"""`tile.store`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tegula import ir
+from tegula.backends.cpu import access
+from tegula.backends.cpu.code import byte_size
+from tegula.backends.cpu.elementwise import carrier
+from tegula.backends.cpu.kernel_state import Kernel, last_axis
+from tegula.backends.cpu.lanes import Index
+from tegula.backends.cpu.moves import fill
+from tegula.backends.cpu.nests import Nest, in_versions
+
+# An output this large leaves the caches before anyone reads it, so fetching its lines is wasted.
+# On Zen 5, copying 64 MB takes 2.8 ms with streaming stores and 3.9 ms without.
+_STREAMING_BYTES = 24 << 20
+_SHORTEST_STREAMED_ROW = 1024  # A row's partly written first and last lines are slow.
+
+
+def _bypasses_caches(kernel: Kernel, op: ir.Operation, axis: int) -> Any:
+    """False, or a run-time test of whether this store writes more in one launch than caches hold."""
+    code, plan, tile = kernel.code, kernel.plan, op.operands[1]
+    size, shape = byte_size(ir.element_of(tile)), ir.shape_of(tile)
+    if not code.machine.is_x86 or plan.has_fences or shape[axis] * size < _SHORTEST_STREAMED_ROW:
+        return False
+    if plan.effects.may_overlap(plan.effects.origins(op.operands[0]), plan.reads):
+        return False
+    total = math.prod(shape) * size
+    for count in kernel.grid:
+        total = code.mul(total, code.resize(count, "i64"))
+    while (op := op.parent).name != "func.func":
+        if op.name == "scf.for":
+            lower, upper, step = (code.resize(kernel.scalars[x], "i64") for x in list(op.operands)[:3])
+            total = code.mul(total, code.add(code.div(code.sub(code.sub(upper, lower), 1), step), 1))
+    return code.test("sle", _STREAMING_BYTES, total)
+
+
+def lower_store(kernel: Kernel, op: ir.Operation) -> None:
+    pointers, tile, *mask = op.operands
+    shape = ir.shape_of(tile)
+    contiguous, natural = kernel.plan.strides.contiguous_axis(pointers), kernel.natural_axis(tile)
+    axis = next((axis for axis in (contiguous, natural) if axis is not None), last_axis(shape))
+    before = kernel.held.get(tile)
+    if axis is not None and natural not in (None, axis) and min(shape[axis], shape[natural or 0]) >= 4:
+        staged = kernel.scratch.allocate(carrier(ir.element_of(tile)), shape, inner_axis=axis)
+        fill(kernel, staged, tile)
+        kernel.held[tile] = staged
+
+    streams = contiguous is not None and _bypasses_caches(kernel, op, contiguous)
+
+    def build(nest: Nest) -> None:
+        def write(index: Index) -> None:
+            active = nest.mask(mask[0], index) if mask else None
+            address, value = nest.lanes(pointers, index), nest.lanes(tile, index)
+            kernel.prefetcher.in_nest(op, index)
+            if streams is False:
+                access.store(kernel.code, address, value, index, active)
+            else:
+                access.stream(kernel.code, address, value, index, active, streams)
+
+        nest.everywhere(shape, axis, kernel.lanes_for([tile]), write)
+
+    if shape:
+        in_versions(kernel, list(op.operands), build, op)
+    else:
+        build(Nest(kernel))
+    kernel.held.pop(tile, None)
+    if before:
+        kernel.held[tile] = before
