@@ -53,6 +53,9 @@ class Machine:
     def for_llvm(self) -> Any:
         return llvm.load().Machine(self.triple, self.cpu, self.feature_string)
 
+    def runs_here(self) -> bool:
+        return not find_machine("").lacks(self.triple, self.features)
+
     def lacks(self, triple: str, features: Iterable[str]) -> str:
         """What keeps this CPU from running code that was made for another; empty if nothing does."""
         architecture = triple.partition("-")[0]

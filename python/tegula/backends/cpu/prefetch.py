@@ -75,7 +75,7 @@ class Prefetcher:
         if dot not in self._dots:
             return
         for load, region in self._small_regions()[self._dots.index(dot) :: len(self._dots)]:
-            if load != skipped:
+            if skipped is None or load != skipped:
                 self.part(region, step, steps)
 
     def part(self, region: Region, step: Int, steps: int) -> None:
