@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import platform
 from pathlib import Path
 
@@ -36,7 +35,9 @@ def device_name(placement: Placement) -> str:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    from tegula._native import _runtime
+
+    return int(_runtime.default_thread_count())
 
 
 @functools.cache
