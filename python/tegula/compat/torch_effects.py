@@ -9,10 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from tegula.compiler import CompiledKernel
-from tegula.runtime import JITFunction
+from tegula.runtime import JITFunction, MockTensor, TensorWrapper
 
 SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -38,14 +37,19 @@ def compile_without_data(kernel: Any, arguments: Mapping[str, Any]) -> CompiledK
         for name, heuristic in getattr(kernel, "values", {}).items():
             arguments[name] = heuristic(arguments)
         kernel = kernel.fn
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        return kernel.warmup(grid=(1,), **{name: _stand_in(value) for name, value in arguments.items()})
+    return kernel.plan(**{name: _stand_in(value) for name, value in arguments.items()}).compile()
+
+
+def mock_tensor(dtype: torch.dtype, device: torch.device) -> MockTensor:
+    """A model for a GPU can be exported where there is none."""
+    return MockTensor(dtype, device=device if device.type == "cuda" and torch.cuda.is_available() else "cpu")
 
 
 def _stand_in(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        present = value.is_cuda and torch.cuda.is_available()
-        return torch.empty(16, dtype=value.dtype, device=value.device if present else "cpu")
+        return mock_tensor(value.dtype, value.device)
+    if isinstance(value, TensorWrapper):
+        return mock_tensor(value.dtype, value.base.device)
     if isinstance(value, tuple):
         items = [_stand_in(item) for item in value]
         return value._make(items) if hasattr(value, "_make") else tuple(items)

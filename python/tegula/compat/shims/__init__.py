@@ -1,0 +1,1 @@
+"""What exists only because Triton has it. `tegula.compat.modules` gives each name its module path."""

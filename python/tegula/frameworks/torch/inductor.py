@@ -1,0 +1,39 @@
+"""`torch.compile(model, backend="tegula")`: Inductor writes kernels in Triton's language, and we compile them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._triton import has_triton_package
+
+from tegula import compat, settings
+from tegula.errors import ToolchainError
+
+_OPTIONS = {
+    "cpu_backend": "triton",
+    # That launcher loads Triton's cubins itself, and passes them Triton's hidden arguments.
+    "use_static_cuda_launcher": False,
+}
+
+
+def compile_graph(
+    graph: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Any:
+    """The Dynamo back end. `mode` and `options` are Inductor's."""
+    if not (compat.is_installed() and has_triton_package()):
+        raise ToolchainError(
+            'backend="tegula" needs tegula.compat.install() to be called before torch.compile or '
+            "`import torch._dynamo`, which look for Triton once and remember the answer. "
+            "Call it at the top of the program, or start the program with `tegula run --as-triton`"
+        )
+    chosen = dict(_OPTIONS)
+    if settings.target is not None:
+        chosen["compile_threads"] = 1  # Workers would not see a target that was set in this process.
+    return torch._TorchCompileInductorWrapper(mode, {**chosen, **(options or {})}, dynamic=None)(
+        graph, inputs
+    )

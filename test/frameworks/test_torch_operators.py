@@ -1,0 +1,228 @@
+"""`custom_op` against PyTorch's own checks and values."""
+
+import pytest
+import torch
+from torch import Tensor
+
+import tegula
+import tegula.language as tl
+from tegula.frameworks.torch import custom_op
+
+pytestmark = pytest.mark.slow
+
+
+@tegula.jit
+def axpy_kernel(out, x, y, a, n, BLOCK: tl.constexpr = 32):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, a * tl.load(x + i, i < n) * tl.load(y + i, i < n), i < n)
+
+
+def multiply_into(out, x, y, a=1.0):
+    axpy_kernel[(tegula.cdiv(x.numel(), 32),)](out, x, y, a, x.numel())
+
+
+def product(x: Tensor, y: Tensor, a: float = 1.0) -> Tensor:
+    out = x.new_empty(x.shape)
+    multiply_into(out, x.contiguous(), y.contiguous(), a)
+    return out
+
+
+def scale_first(x: Tensor, y: Tensor) -> None:
+    multiply_into(x, x, y)
+
+
+def scale_second_and_sum(x: Tensor, y: Tensor) -> Tensor:
+    multiply_into(y.view(-1), x, y)
+    return y.sum()
+
+
+@pytest.fixture
+def name(request):
+    return "tegula_test::" + "".join(c if c.isalnum() else "_" for c in request.node.name)
+
+
+@pytest.fixture
+def differentiable(name):
+    op = custom_op(name)(product)
+
+    def keep(ctx, inputs, output):
+        ctx.save_for_backward(*inputs[:2])
+        ctx.a = inputs[2]
+
+    def backward(ctx, grad):
+        x, y = ctx.saved_tensors
+        return op(grad, y, ctx.a), op(grad, x, ctx.a), None
+
+    op.register_autograd(backward, setup_context=keep)
+    return op
+
+
+def pair(n=70, **options):
+    generator = torch.Generator().manual_seed(n)
+    return tuple(torch.randn(n, generator=generator, **options) for _ in range(2))
+
+
+def mutated(op):
+    return [each.name for each in op._opoverload._schema.arguments if each.is_write]
+
+
+def test_values_and_gradients(differentiable, target):
+    x, y = pair(requires_grad=True)
+    result, expected = differentiable(x, y, 3.0), 3 * x * y
+    torch.testing.assert_close(result, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), (x, y)) for each in (result, expected)))
+
+
+def test_opcheck(differentiable):
+    torch.library.opcheck(differentiable, (*pair(requires_grad=True), 2.0))
+
+
+def test_one_graph_serves_every_size(differentiable):
+    counter = pytest.importorskip("torch._dynamo.testing").CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(
+        lambda x, y: differentiable(x.sin(), y), fullgraph=True, dynamic=True, backend=counter
+    )
+    for n in (70, 33, 500):
+        x, y = pair(n, requires_grad=True)
+        compiled(x, y).sum().backward()
+        torch.testing.assert_close(x.grad, x.cos() * y)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_keeps_the_operator_and_its_mutation(name, strict):
+    op = custom_op(name)(scale_second_and_sum)
+
+    class Model(torch.nn.Module):
+        def forward(self, x, y):
+            y = y + 1
+            return op(x, y), y
+
+    size = torch.export.Dim("size")
+    program = torch.export.export(Model(), pair(), dynamic_shapes=({0: size}, {0: size}), strict=strict)
+    assert mutated(op) == ["y"]
+    assert name.replace("::", ".") in str(program.graph)
+    x, y = pair(45)
+    torch.testing.assert_close(program.run_decompositions({}).module()(x, y)[1], x * (y + 1))
+
+
+@pytest.mark.parametrize(("function", "written"), [(scale_first, 0), (scale_second_and_sum, 1)])
+@pytest.mark.parametrize("first_call", ["eager", "inference", "compiled"])
+def test_mutation_comes_from_the_effects_analysis(name, function, written, first_call):
+    op = custom_op(name)(function)
+    early_handle = getattr(torch.ops.tegula_test, name.partition("::")[2]).default
+
+    def call(x, y):
+        op(x, y)
+        return (x, y)[written] + 1
+
+    if first_call == "compiled":
+        call = torch.compile(call, fullgraph=True, backend="aot_eager")
+    inputs, expected = pair(), torch.mul(*pair())
+    with torch.inference_mode(first_call == "inference"):
+        torch.testing.assert_close(call(*inputs), expected + 1)
+    torch.testing.assert_close(inputs[written], expected)
+    assert mutated(op) == ["xy"[written]]
+    early_handle(*(inputs := pair()))
+    torch.testing.assert_close(inputs[written], expected)
+
+
+def test_opcheck_of_mutating_operators(name):
+    torch.library.opcheck(custom_op(name)(scale_first), pair())
+    op = custom_op(name + "_sum")(scale_second_and_sum)
+    op(*pair())
+    torch.library.opcheck(op, pair())
+
+
+def test_lists_tuples_and_pytorchs_own_writes_count(name):
+    @tegula.jit
+    def copy(pointers):
+        tl.store(pointers[1], tl.load(pointers[0]))
+
+    @custom_op(name)
+    def op(source: Tensor, targets: list[Tensor], count: Tensor, unused: Tensor | None) -> None:
+        copy[(1,)]((source, targets[1][2:]))
+        count.add_(1)
+
+    op(torch.ones(3), targets := [torch.zeros(3), torch.zeros(3)], torch.zeros(()), None)
+    assert targets[1].tolist() == [0, 0, 1]
+    assert mutated(op) == ["targets", "count"]
+
+
+def test_a_write_that_the_schema_lacks_is_an_error(name):
+    with pytest.raises(tegula.LaunchError, match=r"wrote `x`.*mutates_args=\['x', 'y'\]"):
+        custom_op(name, mutates_args=["y"])(scale_first)(*pair())
+
+    @custom_op(name + "_later")
+    def sometimes(x: Tensor, y: Tensor, in_place: bool) -> Tensor:
+        out = x if in_place else torch.empty_like(x)
+        multiply_into(out, x, y)
+        return out.sum()
+
+    sometimes(*pair(), False)
+    with pytest.raises(tegula.LaunchError, match="wrote `x`"):
+        sometimes(*pair(), True)
+
+
+def test_unknown_effects_need_mutates_args(name):
+    @tegula.jit
+    def through_integer(x):
+        tl.store(x.to(tl.int64).to(tl.pointer_type(tl.float32)), 5.0)
+
+    def fill(x: Tensor) -> None:
+        through_integer[(1,)](x)
+
+    x = torch.zeros(1)
+    with pytest.raises(tegula.LaunchError, match=r"unknown.*mutates_args"):
+        custom_op(name)(fill)(x)
+    assert x.item() == 0
+    custom_op(name, mutates_args=["x"])(fill)(x)
+    assert x.item() == 5
+
+
+def test_a_function_that_reads_values_still_runs(name):
+    @custom_op(name)
+    def op(x: Tensor, y: Tensor) -> Tensor:
+        return product(x, y, x.max().item())
+
+    x, y = pair()
+    torch.testing.assert_close(op(x, y), x * y * x.max())
+
+
+@pytest.mark.parametrize(
+    ("autocast", "region", "given", "expected"),
+    [
+        (True, torch.bfloat16, torch.float32, torch.bfloat16),
+        (True, torch.float16, torch.float32, torch.float16),
+        (True, torch.bfloat16, torch.float64, torch.float64),
+        (torch.float32, torch.bfloat16, torch.bfloat16, torch.float32),
+        (False, torch.bfloat16, torch.float32, torch.float32),
+    ],
+)
+def test_autocast(name, autocast, region, given, expected):
+    op = custom_op(name, autocast=autocast)(product)
+    x, y = pair(dtype=given)
+    with torch.autocast("cpu", region):
+        torch.testing.assert_close(op(x, y), x.to(expected) * y.to(expected))
+    assert op(x, y).dtype == given
+
+
+def test_autocast_leaves_written_arguments_in_place(name):
+    x, y = pair()
+    expected = x * y.bfloat16()
+    with torch.autocast("cpu"):
+        custom_op(name, autocast=True)(scale_first)(x, y)
+    torch.testing.assert_close(x, expected)
+
+
+def test_bad_definitions(name):
+    with pytest.raises(tegula.ArgumentError, match="needs a name"):
+        custom_op(product)
+    with pytest.raises(tegula.ArgumentError, match="library::name"):
+        custom_op("product")(product)
+    with pytest.raises(tegula.ArgumentError, match="annotation"):
+        custom_op(name)(multiply_into)
+    op = custom_op(name)(scale_second_and_sum)
+    op.register_autograd(lambda ctx, grad: (grad, grad))
+    with pytest.raises(tegula.ArgumentError, match="does not let it write `y`"):
+        op(*pair())
