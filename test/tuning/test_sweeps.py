@@ -75,7 +75,9 @@ def test_a_config_that_crashes_or_hangs_loses_only_its_trial(kernel, tmp_path, c
     configs = [crash, *moods("hang", "refuse", "lie", "fine")]
     args, options = arguments(), {"results": tmp_path / "results.json", "key": ["n"]}
     options["reference"] = lambda args: {"x_ptr": args["x_ptr"] + args["n"]}
-    for config in configs[:2] + configs[3:]:  # So that the timeout need not cover a compile on a busy machine.
+    for config in (
+        configs[:2] + configs[3:]
+    ):  # So that the timeout need not cover a compile on a busy machine.
         kernel.warmup(*args, **config.all_kwargs())
     table = tegula.tune(kernel, (1,), args, configs=configs, timeout=4, progress=True, **options)
     expected = {"fine": "ok", "crash": "crashed", "hang": "hung", "refuse": "failed", "lie": "wrong"}
@@ -109,7 +111,9 @@ def test_an_interrupted_sweep_resumes(kernel, tmp_path, monkeypatch):
         patch.setattr(tegula.tuning.results.Results, "save", save_and_interrupt)
         tegula.tune(tuned, (1,), arguments(), executor=executor)
     with Inline() as executor:
-        assert statuses(tegula.tune(tuned, (1,), arguments(), executor=executor)) == dict.fromkeys("abc", "ok")
+        assert statuses(tegula.tune(tuned, (1,), arguments(), executor=executor)) == dict.fromkeys(
+            "abc", "ok"
+        )
     assert len(executor.new) == 2
     assert not any(lease.worker.is_alive for lease in remote._leases)
 
@@ -121,7 +125,9 @@ def test_hardware_is_never_mixed(kernel, tmp_path):
 
     with Inline(elsewhere) as executor:
         path = tmp_path / "results.json"
-        table = tegula.tune(kernel, (1,), arguments(), configs=moods("a", "b"), executor=executor, results=path)
+        table = tegula.tune(
+            kernel, (1,), arguments(), configs=moods("a", "b"), executor=executor, results=path
+        )
     with pytest.raises(TuningError, match="different hardware"):
         _ = table.best
     assert sorted(table.on(device).best.config["MOOD"] for device in table.devices) == ["a", "b"]
@@ -156,7 +162,11 @@ def test_a_dask_sweep_outlives_a_worker(kernel, tmp_path):
     scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
         distributed.LocalCluster(
-            n_workers=2, threads_per_worker=1, local_directory=tmp_path, scheduler_kwargs=scheduler, **loopback
+            n_workers=2,
+            threads_per_worker=1,
+            local_directory=tmp_path,
+            scheduler_kwargs=scheduler,
+            **loopback,
         ) as cluster,
         distributed.Client(cluster) as client,
     ):
@@ -188,7 +198,18 @@ print("sum", x.sum())
 @pytest.mark.slow
 def test_the_command(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    command = [sys.executable, "-m", "tegula", "tune", "--results", "r.json", "--output", "out", "script.py", "50"]
+    command = [
+        sys.executable,
+        "-m",
+        "tegula",
+        "tune",
+        "--results",
+        "r.json",
+        "--output",
+        "out",
+        "script.py",
+        "50",
+    ]
     output = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"TEGULA_TARGET": ""}, text=True)
     assert output.count("sum") == 1 and "sum 50" in output
     assert len((tmp_path / "out" / "bump-1.csv").read_text().splitlines()) == 3

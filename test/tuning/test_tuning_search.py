@@ -161,11 +161,15 @@ def test_a_newer_file_is_left_alone(path):
 
 def test_concurrent_writers_lose_nothing(path):
     def save(number):
-        Results(Subject("k", "0", {"n": number % 3}), path).save([Trial({"B": number}, "ok", 1.0, device="d")])
+        Results(Subject("k", "0", {"n": number % 3}), path).save(
+            [Trial({"B": number}, "ok", 1.0, device="d")]
+        )
 
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         list(pool.map(save, range(12)))
-    found = [trial.config["B"] for n in range(3) for trial in Results(Subject("k", "0", {"n": n}), path).load()]
+    found = [
+        trial.config["B"] for n in range(3) for trial in Results(Subject("k", "0", {"n": n}), path).load()
+    ]
     assert sorted(found) == list(range(12))
 
 
@@ -221,7 +225,9 @@ def test_a_subclass():
         def _bench(self, *args, config, **meta):
             return [1 / each for each in super()._bench(*args, config=config, **meta)]
 
-    kernel = Contrary(count, count.arg_names, wastes(-1, 1, 1_000_000), ["n"], rep=1, warmup=0, cache_results=False)
+    kernel = Contrary(
+        count, count.arg_names, wastes(-1, 1, 1_000_000), ["n"], rep=1, warmup=0, cache_results=False
+    )
     assert launch(kernel) == 1_000_000
     assert len(kernel.trials) == 2
 

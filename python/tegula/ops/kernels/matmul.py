@@ -1,0 +1,107 @@
+"""Matrix multiplication, with the bias and the activation applied before a block is stored."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tegula.language as tl
+from tegula.errors import ArgumentError
+from tegula.language.host import next_power_of_2
+from tegula.ops import arrays
+from tegula.ops.arrays import Array, as_matrix, contiguous, empty, has_values, strides
+from tegula.ops.definition import Op
+from tegula.ops.kernels.activations import ACTIVATIONS, activate, activation_backward
+from tegula.ops.kernels.rows import column_sum
+from tegula.runtime import jit
+
+
+@jit
+def matmul_kernel(
+    a_ptr, b_ptr, bias_ptr, out_ptr, linear_ptr, M, N, K, stride_am, stride_ak, stride_bk, stride_bn,
+    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
+):  # fmt: skip
+    # Neighbouring programs go down a few rows of blocks, so that they share operands in cache.
+    per_group = GROUP_M * tl.cdiv(N, BLOCK_N)
+    group, place = tl.program_id(0) // per_group, tl.program_id(0) % per_group
+    height = min(tl.cdiv(M, BLOCK_M) - group * GROUP_M, GROUP_M)
+    rows = (group * GROUP_M + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)
+    cols = place // height * BLOCK_N + tl.arange(0, BLOCK_N)
+
+    ks = tl.arange(0, BLOCK_K)
+    a_ptrs = a_ptr + rows[:, None] * stride_am + ks[None, :] * stride_ak
+    b_ptrs = b_ptr + ks[:, None] * stride_bk + cols[None, :] * stride_bn
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start in range(0, K, BLOCK_K):
+        a = tl.load(a_ptrs, mask=(rows[:, None] < M) & (ks[None, :] < K - start), other=0.0)
+        b = tl.load(b_ptrs, mask=(ks[:, None] < K - start) & (cols[None, :] < N), other=0.0)
+        acc = tl.dot(a, b, acc, input_precision=PRECISION)
+        a_ptrs += BLOCK_K * stride_ak
+        b_ptrs += BLOCK_K * stride_bk
+
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + cols, mask=cols < N, other=0.0).to(tl.float32)[None, :]
+    offsets = rows[:, None] * N + cols[None, :]
+    inside = (rows[:, None] < M) & (cols[None, :] < N)
+    if linear_ptr is not None:
+        tl.store(linear_ptr + offsets, acc, mask=inside)
+    tl.store(out_ptr + offsets, activate(acc, ACTIVATION), mask=inside)
+
+
+def _tile(a: Array, m: int, n: int, k: int) -> dict[str, Any]:
+    def fit(size: int, lowest: int, highest: int) -> int:
+        return min(max(next_power_of_2(size), lowest), highest)
+
+    if arrays.runs_on_gpu(a):
+        # Three stages take at most 96 KB of shared memory, which every GPU since sm_80 has.
+        side, depth = (64, 32) if arrays.dtype_name(a) == "float32" else (128, 64)
+        blocks = {"BLOCK_M": fit(m, 16, side), "BLOCK_N": fit(n, 32, side), "BLOCK_K": fit(k, 16, depth)}
+        return blocks | {"GROUP_M": 8, "num_warps": 8 if blocks["BLOCK_M"] * blocks["BLOCK_N"] > 8192 else 4}
+    return {"BLOCK_M": fit(m, 4, 256), "BLOCK_N": fit(n, 64, 256), "BLOCK_K": fit(k, 32, 128), "GROUP_M": 8}
+
+
+def _multiply(
+    a: Array, b: Array, out: Array, bias: Array = None, activation: str = "none", linear: Array = None
+) -> Array:
+    if has_values(out):
+        a = as_matrix(a)
+        (m, k), n = a.shape, b.shape[1]
+        tile = _tile(a, m, n, k)
+        matmul_kernel[(tl.cdiv(m, tile["BLOCK_M"]) * tl.cdiv(n, tile["BLOCK_N"]),)](
+            a, b, contiguous(bias), out, linear, m, n, k, *strides(a), *strides(b),
+            activation, arrays.dot_precision(a), **tile,
+        )  # fmt: skip
+    return out
+
+
+def forward(a: Array, b: Array, bias: Array | None, activation: str, training: bool) -> tuple[Array, Array]:
+    arrays.check_floats("matmul", a=a, b=b, bias=bias)
+    arrays.check_same_type("matmul", a=a, b=b)
+    arrays.check_rank("matmul", 1, a=a)
+    arrays.check_rank("matmul", 2, 2, b=b)
+    arrays.check_shape("matmul", (a.shape[-1], b.shape[1]), b=b)
+    arrays.check_shape("matmul", b.shape[1:], bias=bias)
+    if activation not in ACTIVATIONS:
+        raise ArgumentError(f"`activation` of matmul must be one of {ACTIVATIONS}, but is {activation!r}")
+    out = empty(a, (*a.shape[:-1], b.shape[1]))
+    linear = empty(out) if training and activation != "none" else None
+    return _multiply(a, b, out, bias, activation, linear), linear
+
+
+def backward(
+    grad_out: Array, a: Array, b: Array, bias: Array | None, linear: Array, activation: str, training: bool,
+    wants_a: bool, wants_b: bool, wants_bias: bool,
+) -> tuple[Array, Array, Array]:  # fmt: skip
+    if activation != "none":
+        if not training:  # A graph that was captured for inference kept nothing.
+            linear = _multiply(a, b, empty(grad_out), bias)
+        grad_out, _ = activation_backward(activation, grad_out, linear)
+    dy = arrays.with_dense_rows(as_matrix(grad_out)) if arrays.is_real(grad_out) else as_matrix(grad_out)
+    return (
+        _multiply(dy, b.T, empty(a)) if wants_a else None,
+        _multiply(as_matrix(a).T, dy, empty(b)) if wants_b else None,
+        column_sum(dy, bias) if wants_bias else None,
+    )
+
+
+MATMUL = Op("matmul", forward, backward, differentiable=("a", "b", "bias"), extras=("linear",), autocast=True)

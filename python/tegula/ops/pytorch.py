@@ -1,0 +1,63 @@
+"""Importing this registers each op as `torch.ops.tegula.NAME`, with autograd through `NAME_backward`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Optional
+
+import torch
+
+from tegula.frameworks.torch import custom_op
+from tegula.ops.definition import Op
+from tegula.ops.functional import DEFINITIONS
+
+__all__: list[str] = []
+
+_TYPES = {
+    "Array": torch.Tensor,
+    "Array | None": Optional[torch.Tensor],  # noqa: UP045
+    "bool": bool,
+    "float": float,
+    "float | None": Optional[float],  # noqa: UP045
+    "int": int,
+    "str": str,
+}
+
+
+def _operator(name: str, function: Callable[..., tuple[Any, ...]], autocast: bool) -> Any:
+    def run(*inputs: Any) -> Any:
+        # An operator cannot return None, so an empty tensor stands for it.
+        like = next(each for each in inputs if isinstance(each, torch.Tensor))
+        return [like.new_empty(0) if each is None else each for each in function(*inputs)]
+
+    parameters = inspect.signature(function).parameters.values()
+    run.__name__ = run.__qualname__ = name
+    run.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [parameter.replace(annotation=_TYPES[parameter.annotation]) for parameter in parameters],
+        return_annotation=list[torch.Tensor],
+    )
+    return custom_op(f"tegula::{name}", mutates_args=(), autocast=autocast)(run)
+
+
+def _register(op: Op) -> Any:
+    forward = _operator(op.name, op.forward, op.autocast)
+    backward = _operator(f"{op.name}_backward", op.backward, False)
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        kept = op.kept(inputs, tuple(output))
+        ctx.tensor_names = [name for name, value in kept.items() if isinstance(value, torch.Tensor)]
+        ctx.save_for_backward(*(kept.pop(name) for name in ctx.tensor_names))
+        ctx.options = kept
+        ctx.mark_non_differentiable(*output[len(op.results) :])
+
+    def differentiate(ctx: Any, gradients: Any) -> tuple[Any, ...]:
+        kept = ctx.options | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
+        wanted = [name for name, needed in zip(op.inputs, ctx.needs_input_grad, strict=True) if needed]
+        return tuple(map(op.pull_back(backward, kept, gradients, wanted).get, op.inputs))
+
+    forward.register_autograd(differentiate, setup_context=setup_context)
+    return getattr(torch.ops.tegula, op.name).default
+
+
+OPERATORS = {op.name: _register(op) for op in DEFINITIONS}

@@ -1,0 +1,57 @@
+"""The ops as PyTorch operators."""
+
+import pytest
+import torch
+
+from ops.op_cases import MAIN
+from tegula import ops
+from tegula.ops import pytorch
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MAIN)
+def test_opcheck(name, monkeypatch):
+    operator, calls = pytorch.OPERATORS[name], []
+    monkeypatch.setitem(pytorch.OPERATORS, name, lambda *args: calls.append(args) or operator(*args))
+    MAIN[name].ours(*MAIN[name].inputs(torch.float32))
+    leaves = [
+        each.detach().requires_grad_(each.requires_grad) if torch.is_tensor(each) else each
+        for each in calls[0]
+    ]
+    assert set(torch.library.opcheck(operator, leaves).values()) == {"SUCCESS"}
+
+
+@pytest.mark.slow
+def test_one_graph_serves_every_length():
+    def block(x, weight, square):
+        normal, x = ops.rms_norm(x, weight, x)
+        heads = ops.matmul(normal, square, weight, "silu").unflatten(-1, (2, 16)).transpose(1, 2)
+        mixed = ops.attention(heads, heads, heads, causal=True).transpose(1, 2).flatten(2)
+        return ops.softmax(ops.dropout(ops.swiglu(mixed, x), 0.1, seed=3))
+
+    compiled = torch.compile(block, backend="aot_eager", fullgraph=True, dynamic=True)
+    for length, stance in ((35, "default"), (37, "fail_on_recompile")):
+        inputs = [torch.randn(shape, requires_grad=True) for shape in ((3, length, 32), (32,), (32, 32))]
+        with torch.compiler.set_stance(stance):
+            found, expected = compiled(*inputs), block(*inputs)
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(each, inputs, each.detach()) for each in (found, expected))
+        )
+
+
+def test_autocast():
+    a, b, bias = MAIN["matmul"].inputs(torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = ops.matmul(a, b, bias, "gelu_tanh")
+    out.sum().backward()
+    assert (out.dtype, b.grad.dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_dropout_follows_the_global_seed():
+    def draws():
+        torch.manual_seed(0)
+        return [ops.dropout(torch.ones(3, 700)) for _ in range(2)]
+
+    (first, second), (again, _) = draws(), draws()
+    assert torch.equal(first, again) and not torch.equal(first, second)
