@@ -20,7 +20,10 @@ _COMPILER = {
     f"{_SHIMS}.compiler": "compile make_backend",
     f"{_SHIMS}.driver": "max_shared_mem",
 }
-_LAUNCH_ERRORS = "OutOfResources TritonError=TegulaError PTXASError=ToolchainError InterpreterError=KernelFault AutotunerError=TuningError"
+_LAUNCH_ERRORS = (
+    "OutOfResources TritonError=TegulaError PTXASError=ToolchainError "
+    "InterpreterError=KernelFault AutotunerError=TuningError"
+)
 
 # path: {our module: its names}. `Theirs=Ours` renames.
 _FACADES: dict[str, dict[str, str]] = {

@@ -96,7 +96,7 @@ def _spell(value: Any) -> str | None:
         return next((f"tl.{name}" for name in language.__all__ if getattr(language, name) is value), None)
     if isinstance(value, ModuleType):
         return f"__import__('importlib').import_module({value.__name__!r})"
-    home = sys.modules.get(getattr(value, "__module__", ""))
-    if home is not None and home.__name__.startswith("tegula."):
-        return next((f"{_spell(home)}.{name}" for name, each in vars(home).items() if each is value), None)
+    for home in sorted(name for name in sys.modules if name.startswith("tegula.language")):
+        if name := next((name for name, each in vars(sys.modules[home]).items() if each is value), None):
+            return f"{_spell(sys.modules[home])}.{name}"
     return None

@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="tegula")`: Inductor writes kernels in Triton's language, and we compile them."""
+"""`torch.compile(model, backend="tegula")`: Inductor writes the kernels, and Tegula compiles them."""
 
 from __future__ import annotations
 
