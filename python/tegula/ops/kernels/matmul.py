@@ -99,9 +99,16 @@ def backward(
     dy = arrays.with_dense_rows(as_matrix(grad_out)) if arrays.is_real(grad_out) else as_matrix(grad_out)
     return (
         _multiply(dy, b.T, empty(a)) if wants_a else None,
-        _multiply(as_matrix(a).T, dy, empty(b)) if wants_b else None,
+        _gradient_of_b(as_matrix(a), b, dy) if wants_b else None,
         column_sum(dy, bias) if wants_bias else None,
     )
+
+
+def _gradient_of_b(a: Array, b: Array, dy: Array) -> Array:
+    """In the layout of `b`, so that a transposed weight, such as a linear layer's, needs no copy of it."""
+    if strides(b)[0] < strides(b)[1]:
+        return _multiply(dy.T, a, empty(b.T)).T
+    return _multiply(a.T, dy, empty(b))
 
 
 MATMUL = Op("matmul", forward, backward, differentiable=("a", "b", "bias"), extras=("linear",), autocast=True)
