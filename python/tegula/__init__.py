@@ -84,6 +84,6 @@ def __getattr__(name: str) -> object:
     """What few programs need is imported on first use."""
     if name == "tune":
         return tuning.tune
-    if name in ("ops", "testing"):
+    if name in ("cuda", "ops", "sim", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,38 @@
+"""A kernel's argument as eight bytes, of which its own type fills the low ones."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_ADDED_FLOATS = {"bf16": "bfloat16", "fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2"}
+
+
+def _integer(value: int) -> bytes:
+    return (int(value) % 2**64).to_bytes(8, "little")
+
+
+def _single(value: float) -> bytes:
+    return bytes(ctypes.c_float(value)) + bytes(4)
+
+
+def _any_float(dtype: Any, value: float) -> bytes:
+    with np.errstate(over="ignore"):
+        return np.array(value, np.float64).astype(dtype).tobytes().ljust(8, b"\0")
+
+
+def encoder_of(type_: str) -> Callable[[Any], bytes]:
+    """`type_` is as a signature spells it. A pointer's value is its address."""
+    if type_[0] in "*iu":
+        return _integer
+    if type_ == "fp32":
+        return _single
+    if type_ not in _ADDED_FLOATS:
+        return functools.partial(_any_float, np.dtype(type_.replace("fp", "float")))
+    import ml_dtypes
+
+    return functools.partial(_any_float, getattr(ml_dtypes, _ADDED_FLOATS[type_]))

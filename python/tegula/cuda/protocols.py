@@ -1,0 +1,81 @@
+"""Describes device memory to other libraries: the CUDA array interface and DLPack."""
+
+from __future__ import annotations
+
+import ctypes
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tegula.cuda.layouts import Layout
+
+DLPACK_CUDA = 2
+_DLPACK_KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+_DLPACK_NAMES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
+_VERSIONED_HEADER_BYTES = 32
+
+
+def is_standard(dtype: np.dtype) -> bool:
+    """False for types that a library has added to NumPy, such as bfloat16."""
+    return dtype.isbuiltin != 2
+
+
+def cuda_array_interface(layout: Layout, dtype: np.dtype, readonly: bool, stream: int) -> dict[str, Any]:
+    interface = {
+        "version": 3,
+        "shape": layout.shape,
+        "strides": None if layout.is_contiguous("C") else layout.strides,
+        "typestr": dtype.str if is_standard(dtype) else f"|V{dtype.itemsize}",
+        "data": (layout.address if layout.size else 0, readonly),
+        "stream": stream or 1,  # The interface forbids 0, and calls the legacy default stream 1.
+    }
+    return interface | ({"descr": dtype.descr} if dtype.names else {})
+
+
+def host_view(layout: Layout, typestr: str, readonly: bool, owner: object) -> np.ndarray:
+    """A NumPy array over the layout's addresses, which keeps `owner` alive."""
+    interface = {
+        "version": 3,
+        "shape": layout.shape,
+        "strides": layout.strides,
+        "typestr": typestr,
+        "data": (layout.address, readonly),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+class _TensorHead(ctypes.Structure):
+    """The start of a DLTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def dlpack_capsule(
+    layout: Layout, dtype: np.dtype, readonly: bool, device: int, owner: object, versioned: bool
+) -> Any:
+    """NumPy makes the capsule and we relabel it, since a deleter must be native code to be safe at exit."""
+    code = _DLPACK_KINDS.get(dtype.kind) if is_standard(dtype) else _DLPACK_NAMES.get(dtype.name)
+    if code is None or not dtype.isnative or dtype.char in "gG":
+        raise BufferError(f"DLPack has no type for {dtype}")
+    # NumPy never reads the elements. It needs an address other than null, even where there are none.
+    placed = layout._replace(address=layout.address or 256)
+    typestr = "c16" if dtype.itemsize == 16 else f"u{dtype.itemsize}"
+    options = {"max_version": (1, 0)} if versioned else {}
+    capsule = host_view(placed, typestr, readonly, owner).__dlpack__(**options)
+    start = _capsule_pointer(capsule, b"dltensor_versioned" if versioned else b"dltensor")
+    tensor = _TensorHead.from_address(start + _VERSIONED_HEADER_BYTES * versioned)
+    tensor.data = layout.address if layout.size else None
+    tensor.device_type, tensor.device_id, tensor.type_code = DLPACK_CUDA, device, code
+    return capsule
