@@ -12,12 +12,19 @@ add_library(TegulaSimPtx STATIC
   Scheduler.cpp
   Warp.cpp
   Instructions/Access.cpp
+  Instructions/BulkCopy.cpp
   Instructions/Collective.cpp
   Instructions/Control.cpp
   Instructions/Convert.cpp
+  Instructions/Copy.cpp
   Instructions/Float.cpp
+  Instructions/Fragments.cpp
   Instructions/Integer.cpp
-  Instructions/Move.cpp)
+  Instructions/Matrix.cpp
+  Instructions/Mbarrier.cpp
+  Instructions/Move.cpp
+  Instructions/TensorMap.cpp
+  Instructions/Wgmma.cpp)
 target_include_directories(TegulaSimPtx PRIVATE .)
 # Registers are read as whatever type an instruction names, and every rounding is spelled out.
 target_compile_options(TegulaSimPtx PRIVATE

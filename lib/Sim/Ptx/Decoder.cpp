@@ -7,7 +7,8 @@ const Opcodes &opcodes() {
   static const Opcodes table = [] {
     Opcodes all;
     for (auto add : {addAccessOpcodes, addCollectiveOpcodes, addControlOpcodes, addConvertOpcodes,
-                     addFloatOpcodes, addIntegerOpcodes, addMoveOpcodes})
+                     addCopyOpcodes, addFloatOpcodes, addIntegerOpcodes, addMatrixOpcodes,
+                     addMbarrierOpcodes, addMoveOpcodes, addTensorMapOpcodes, addWgmmaOpcodes})
       add(all);
     return all;
   }();

@@ -168,13 +168,11 @@ struct Barrier {
 };
 
 struct Mbarrier {
-  bool valid = false;
   unsigned actor = 0;
   uint32_t expected = 0, pending = 0, phase = 0;
   uint32_t clock = 1; ///< Counts phases over every initialisation.
   int64_t bytes = 0;
-  uint32_t copies = 0; ///< Copies that signal it and that nobody has waited for.
-  Stamp initialised;
+  uint32_t copies = 0, unseenCopies = 0; ///< In this phase, and in earlier ones not waited for.
   Knowledge arriving, completed;
 };
 

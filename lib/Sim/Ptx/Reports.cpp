@@ -110,7 +110,7 @@ void Program::reportDeadlock(const std::string &cause) const {
     message += formatted("\nwarp %u is\n", warp.index) + grid->describe(*warp.current);
   }
   for (const auto &[address, barrier] : mbarriers)
-    if (barrier.valid && (barrier.bytes || barrier.pending != barrier.expected))
+    if (barrier.bytes || barrier.pending != barrier.expected)
       message +=
           formatted("\nthe mbarrier at offset %u still expects %u arrivals and %" PRId64 " bytes",
                     address - kSharedBase, barrier.pending, barrier.bytes);

@@ -154,7 +154,7 @@ void runAtomic(Warp &warp, I in, Mask mask) {
     warp.poll(observed, places[firstLane(mask)].space == Space::Global);
 }
 
-void takeShape(Decoder &d) {
+void takeAccess(Decoder &d) {
   d->space = d.takeSpace();
   d->count = 1 << (1 + d.choose({"v2", "v4", "v8"}));
   d->type = d.takeType();
@@ -173,7 +173,7 @@ Class classOf(Space written, Space actual, bool stores) {
 }
 
 void decodeLoad(Decoder &d) {
-  takeShape(d);
+  takeAccess(d);
   d.takeOrder(Order::Weak);
   d.take("nc");
   if (d.choose({"cv", "ca", "cg", "cs", "lu"}) == 0 && d->order == Order::Weak)
@@ -197,7 +197,7 @@ void decodeLoad(Decoder &d) {
 }
 
 void decodeStore(Decoder &d) {
-  takeShape(d);
+  takeAccess(d);
   d.takeOrder(Order::Weak);
   d.choose({"wb", "cg", "cs", "wt"});
   bool policy = d.takeCacheHints();
@@ -232,7 +232,7 @@ bool allows(Reduction operation, Type type, bool vector) {
 }
 
 void decodeAtomic(Decoder &d) {
-  takeShape(d);
+  takeAccess(d);
   d.takeOrder(Order::Relaxed);
   d.take("noftz");
   bool policy = d.takeCacheHints();

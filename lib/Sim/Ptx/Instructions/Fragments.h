@@ -1,0 +1,34 @@
+#pragma once
+
+// How mma and wgmma spread matrices over a warp's registers.
+//
+// Lanes go in groups of four, and group g holds row g of an 8-row block. In an operand, a register
+// holds 16 bytes of that row across the group (32 for fp64). In an accumulator, each lane holds two
+// neighbours. Later registers go down to rows 8 to 15 first, and then to the right.
+
+#include "Lanewise.h"
+
+namespace tegula::sim {
+
+struct Shape {
+  unsigned m = 0, n = 0, k = 0;
+};
+Shape takeShape(Decoder &decoder);
+
+/// Converts `count` packed elements. Every type below fp64 fits a float, as do integer products.
+void decodeElements(const void *packed, unsigned count, Type type, float *out);
+
+/// Reads an operand of `rows` (8 or 16) by `depth` into a row-major matrix.
+void readOperand(const Warp &warp, const Operand *registers, Type type, unsigned rows,
+                 unsigned depth, float *out);
+
+/// d = a * b + c for a warp's `rows` by `columns` block. `c` is null to start from zero.
+void accumulate(Warp &warp, const Instruction &instruction, const Operand *d, const Operand *c,
+                const float *a, const float *b, Shape shape);
+
+/// The number of accumulator registers in each lane.
+inline unsigned accumulatorRegisters(Type type, unsigned rows, unsigned columns) {
+  return rows * columns / kLanes / (type == Type::F16 ? 2 : 1);
+}
+
+} // namespace tegula::sim

@@ -1,0 +1,157 @@
+// mbarrier objects. Their state is kept beside shared memory, which only holds a mark.
+
+#include "Async.h"
+
+namespace tegula::sim {
+namespace {
+
+using enum Type;
+using I = const Instruction &;
+using U = uint64_t;
+
+constexpr U kMark = 0x726569727261626d, kMostCount = (1 << 20) - 1;
+
+Place locateMbarrier(Warp &warp, unsigned lane, Space space, const Operand *address) {
+  Place place = warp.locate(lane, space, warp.addressAt(address, lane), 8, 8);
+  if (place.space != Space::Shared)
+    warp.fault(Fault::Kind::IllegalAddress, lane, "an mbarrier must be in shared memory");
+  return place;
+}
+
+void runInitialise(Warp &warp, I in, Mask mask) {
+  for (unsigned lane : Lanes{mask}) {
+    Place place = locateMbarrier(warp, lane, in.space, &in.operands[0]);
+    U count = warp.get(in.operands[2], lane);
+    if (!count || count > kMostCount)
+      warp.fault(Fault::Kind::IllegalInstruction, lane, "an mbarrier's count is 1 to 2^20 - 1");
+    warp.store(lane, place, &kMark, 8);
+    Mbarrier &barrier = warp.program->mbarriers[place.address];
+    if (!barrier.actor)
+      barrier.actor = warp.program->newActor(warp, Program::Agent::Mbarrier);
+    barrier.expected = barrier.pending = count;
+    barrier.phase = barrier.bytes = 0;
+    barrier.arriving.clear();
+    barrier.completed.clear();
+  }
+}
+
+void runInvalidate(Warp &warp, I in, Mask mask) {
+  // Several threads may invalidate one barrier, so it need not still be valid.
+  for (unsigned lane : Lanes{mask}) {
+    U nothing = ~0ull;
+    warp.store(lane, locateMbarrier(warp, lane, in.space, &in.operands[0]), &nothing, 8);
+  }
+}
+
+enum ArriveMode : uint32_t { kDrops = 1, kExpectsBytes = 2 };
+
+void runArrive(Warp &warp, I in, Mask mask) {
+  for (unsigned lane : Lanes{mask}) {
+    Mbarrier &barrier = findMbarrier(warp, lane, in.space, &in.operands[1]);
+    U amount = warp.get(in.operands[3], lane), arrivals = in.mode & kExpectsBytes ? 1 : amount;
+    if (in.order != Order::Relaxed)
+      warp.release(barrier.arriving);
+    else
+      barrier.arriving.join(warp.atFence);
+    warp.set(in.operands[0], lane, barrier.phase);
+    barrier.expected -= in.mode & kDrops ? arrivals : 0;
+    advance(warp, lane, barrier, arrivals, in.mode & kExpectsBytes ? -int64_t(amount) : 0);
+  }
+}
+
+void runTransaction(Warp &warp, I in, Mask mask) {
+  for (unsigned lane : Lanes{mask}) {
+    int64_t bytes = warp.get(in.operands[2], lane);
+    advance(warp, lane, findMbarrier(warp, lane, in.space, &in.operands[0]), 0,
+            in.mode ? bytes : -bytes);
+  }
+}
+
+void runTest(Warp &warp, I in, Mask mask) {
+  const Mbarrier *joined = nullptr;
+  U failed = 0;
+  for (unsigned lane : Lanes{mask}) {
+    Mbarrier &barrier = findMbarrier(warp, lane, in.space, &in.operands[1]);
+    // Hardware keeps one bit of the phase, whether it is given a parity or a state.
+    bool done = (barrier.phase ^ warp.get(in.operands[3], lane)) & 1;
+    if (done && std::exchange(joined, &barrier) != &barrier) {
+      (in.order == Order::Relaxed ? warp.unfenced : warp.knows).join(barrier.completed);
+      warp.program->copiesInFlight -= std::exchange(barrier.unseenCopies, 0);
+    }
+    if (!done)
+      failed = U(barrier.actor) << 32 | barrier.clock;
+    warp.set(in.operands[0], lane, done);
+  }
+  if (failed)
+    warp.poll(failed, false);
+}
+
+void decodeMbarrier(Decoder &d) {
+  enum { Init, Inval, Arrive, ArriveDrop, TestWait, TryWait, ExpectTx, CompleteTx };
+  unsigned action = d.chooseOne({"init", "inval", "arrive", "arrive_drop", "test_wait", "try_wait",
+                                 "expect_tx", "complete_tx"});
+  d.require(action >= TryWait ? 90 : 80);
+  d.takeOrder(action <= Inval ? Order::Weak : Order::AcquireRelease);
+  d.takeType({B64});
+  d->kind = Class::Mbarrier;
+  bool arrives = action == Arrive || action == ArriveDrop;
+  bool waits = action == TestWait || action == TryWait;
+  if (arrives || waits)
+    d.result(waits ? Pred : B64);
+  d->space = d.address(d.takeSpace());
+  if (arrives) {
+    d->mode = (action == ArriveDrop ? kDrops : 0) | (d.take("expect_tx") ? kExpectsBytes : 0);
+    bool counted = d.take("noComplete");
+    if (d->mode & kExpectsBytes || (d.more() && !counted))
+      d.require(90);
+    if (d.more() || d->mode & kExpectsBytes)
+      d.source(U32);
+    else
+      d.addConstant(1, U32);
+    d->run = runArrive;
+  } else if (waits) {
+    d.source(d.take("parity") ? U32 : B64);
+    if (action == TryWait && d.more())
+      d.source(U32);
+    d->flow = Flow::Poll;
+    d->run = runTest;
+  } else {
+    if (action != Inval)
+      d.source(U32);
+    d->mode = action == CompleteTx;
+    d->run = action == Init ? runInitialise : action == Inval ? runInvalidate : runTransaction;
+  }
+}
+
+} // namespace
+
+Mbarrier &findMbarrier(Warp &warp, unsigned lane, Space space, const Operand *address) {
+  Place place = locateMbarrier(warp, lane, space, address);
+  auto found = warp.program->mbarriers.find(place.address);
+  if (found == warp.program->mbarriers.end() || std::memcmp(place.bytes, &kMark, 8))
+    warp.fault(Fault::Kind::Hazard, lane,
+               "use of an mbarrier that is not initialised, or was invalidated or overwritten");
+  warp.checkRead(warp.accessor(lane), place, 8);
+  return found->second;
+}
+
+void advance(Warp &warp, unsigned lane, Mbarrier &barrier, uint64_t arrivals, int64_t bytes) {
+  if (arrivals > barrier.pending)
+    warp.fault(Fault::Kind::Hazard, lane, "more arrivals at an mbarrier than its phase expects");
+  barrier.pending -= arrivals;
+  barrier.bytes -= bytes;
+  if (U(std::abs(barrier.bytes)) > kMostCount)
+    warp.fault(Fault::Kind::Hazard, lane, "an mbarrier counts at most 2^20 - 1 bytes");
+  warp.grid->progress();
+  if (barrier.pending || barrier.bytes)
+    return;
+  ++barrier.phase;
+  barrier.pending = barrier.expected;
+  barrier.unseenCopies += std::exchange(barrier.copies, 0);
+  barrier.completed.join(barrier.arriving);
+  barrier.completed.learn(agentOf(barrier.actor), barrier.clock++);
+}
+
+void addMbarrierOpcodes(Opcodes &opcodes) { opcodes.insert({"mbarrier", decodeMbarrier}); }
+
+} // namespace tegula::sim
