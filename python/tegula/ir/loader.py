@@ -12,6 +12,8 @@ from tegula.errors import ToolchainError
 try:
     mlir: Any = importlib.import_module("mlir.ir")
     passmanager: Any = importlib.import_module("mlir.passmanager")
+    # The bindings would try to import a Python module for the dialect of every op that they wrap.
+    importlib.import_module("mlir._mlir_libs._mlir").globals.dialect_search_modules = []
     dialects: Any = importlib.import_module("tegula._native._dialects")
 except ImportError as error:
     raise ToolchainError(

@@ -19,7 +19,7 @@ _FLOAT_UPDATES = {"fadd": "arith.addf", "fmax": "arith.maxnumf", "fmin": "arith.
 
 
 def _each_element(kernel: Kernel, op: ir.Operation, inputs: int, apply: Callable[..., Any]) -> None:
-    """Applies a function of a pointer and `inputs - 1` values wherever the mask, which follows them, is true."""
+    """Applies a function to the first `inputs` operands, wherever the mask that follows them is true."""
     code, nest = kernel.code, Nest(kernel)
     shape = ir.shape_of(op.operands[0])
     target = kernel.allocate(op.result) if shape and len(op.results) else None

@@ -100,7 +100,7 @@ def _wrapped(stride: Int, element: str) -> Int:
 def symbolic(
     code: Code, op: ir.Operation, operands: list[Lanes], exact: Callable[[], ir.Value]
 ) -> Lanes | None:
-    """The result of index arithmetic on lanes that are not all uniform, if it has a form short of a vector."""
+    """The result of index arithmetic on lanes that are not all uniform, if it needs no vector."""
     if op.name == "tile.addptr":
         size = byte_size(ir.pointee_of(ir.element_of(op.result)))
         return _move(code, operands[0], operands[1], size, exact)

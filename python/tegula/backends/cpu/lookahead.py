@@ -19,6 +19,7 @@ from tegula.backends.cpu.kernel_state import Kernel
 from tegula.backends.cpu.lanes import Index, dense
 from tegula.backends.cpu.moves import corner_and_strides
 from tegula.backends.cpu.nests import Nest
+from tegula.backends.cpu.plan import needs_held_source
 from tegula.backends.cpu.prefetch import LINE_BYTES, Prefetcher, Region
 
 
@@ -105,7 +106,7 @@ def _region(kernel: Kernel, load: ir.Operation) -> Region:
     unchecked = Interior(kernel, [])
     for tile, _ in dataclasses.replace(kernel, held={}).fused_tree([pointers]):
         op = ir.producer_of(tile)
-        if op is None or not kernel.plan.is_index(tile):
+        if op is None or not kernel.plan.is_index(tile) or needs_held_source(op):
             raise _Unpredictable
         if op.name in REMAINDERS:
             unchecked.unwrapped.add(tile)

@@ -106,14 +106,10 @@ class Plan:
                 continue
             result, tiles = op.result, [operand for operand in op.operands if ir.shape_of(operand)]
             renames = source_axes(op) is not None
-            if (
-                op.name in _SOURCES
-                or op.name == "tile.broadcast"
-                or ir.is_pointer(ir.element_of(result))
-                or (
-                    (renames or op.name in _INDEX_ARITHMETIC) and all(tile in self._indices for tile in tiles)
-                )
-            ):
+            # What a broadcast repeats is judged by itself, so `loaded[:, None] + arange` stays symbolic.
+            starts = op.name in _SOURCES or op.name == "tile.broadcast"
+            goes_on = (renames or op.name in _INDEX_ARITHMETIC) and self._indices.issuperset(tiles)
+            if starts or goes_on or ir.is_pointer(ir.element_of(result)):
                 self._indices.add(result)
 
             if result in self._indices:
@@ -190,7 +186,7 @@ class Plan:
 
     def _is_worth_holding(self, op: ir.Operation, sinks: set[Sink]) -> bool:
         cost = self.cost[op.result]
-        if cost == 0:
+        if cost == 0 or source_axes(op) is not None:  # Renaming axes is free: its source is judged next.
             return False
         if any(self._enclosing_loop(sink.anchor, op.block) is not None for sink in sinks):
             return True

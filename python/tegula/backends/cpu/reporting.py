@@ -57,16 +57,18 @@ def lower_print(kernel: Kernel, op: ir.Operation) -> None:
 
     def field(tile: ir.Value, signed: bool, index: Index) -> tuple[str, ir.Value]:
         value, element = nest.dense(tile, index), ir.element_of(tile)
-        if in_hex or ir.is_pointer(element):
-            bits = code.resize(code.bitcast(value, f"i{ir.bit_width(element)}"), "i64", signed=False)
-            return f"0x%0{2 * byte_size(element)}llx", bits
+        if ir.is_pointer(element):
+            return "0x%llx", value
         if ir.is_float(element):
-            return "%f", value if element == "f64" else kernel.elementwise.convert(value, element, "f64")
+            wide = value if element == "f64" else kernel.elementwise.convert(value, element, "f64")
+            return "%a" if in_hex else "%f", wide
+        if in_hex:
+            return f"0x%0{2 * byte_size(element)}llx", code.resize(value, "i64", signed=False)
         return "%lld" if signed else "%llu", code.resize(value, "i64", signed)
 
     def line(index: Index) -> None:
         fields = [field(tile, bool(signed), index) for tile, signed in zip(op.operands, signs, strict=True)]
-        position = f"idx ({', '.join(['%lld'] * len(shape))}) " if shape else ""
+        position = f"idx ({', '.join(['%lld'] * len(shape))}) " if fields else ""
         pattern = f"pid (%d, %d, %d) {position}%s{', '.join(spec for spec, _ in fields)}\n"
         prefix = code.text(ir.attribute_of(op, "prefix"))
         arguments = [

@@ -1,0 +1,150 @@
+"""The CPU back end's own hazards, at every vector width that this machine can run."""
+
+import ctypes
+import mmap
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as tl
+from examples import add, attention, layer_norm, matmul, softmax
+from tegula.backends.cpu.machine import find_machine
+
+LEVELS = [level for level in ("sse4", "avx2", "avx512", "neon") if find_machine(level).runs_here()]
+
+
+@pytest.fixture(params=[None, *LEVELS])
+def level(request, monkeypatch):
+    monkeypatch.setattr(tegula.settings, "cpu_features", request.param)
+
+
+def fenced(values, at_end=True):
+    """A copy that touches an unmapped page, so that reading or writing one element too far crashes."""
+    pages = -(-values.nbytes // mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages + 1):
+        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = (pages + 1) * mmap.PAGESIZE - values.nbytes if at_end else mmap.PAGESIZE
+    array = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    array[...] = values
+    return array
+
+
+@tegula.jit
+def shifted_copy(x, out, n, shift, STEP: tl.constexpr, BLOCK: tl.constexpr):
+    offsets = tl.arange(0, BLOCK) * STEP + shift
+    inside = (offsets >= 0) & (offsets < n)
+    tl.store(out + offsets, tl.load(x + offsets, mask=inside) + 1, mask=inside)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
+@pytest.mark.parametrize(("step", "shift"), [(1, -5), (-1, 44), (2, -6)])
+def test_masked_lanes_touch_no_memory(level, dtype, step, shift):
+    for at_end in (True, False):
+        x, out = fenced(np.arange(37).astype(dtype), at_end), fenced(np.zeros(37, dtype), at_end)
+        shifted_copy[(1,)](x, out, 37, shift, step, 53)
+        np.testing.assert_array_equal(out[:: abs(step)], x[:: abs(step)] + 1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, np.int8])
+@pytest.mark.parametrize("order", ["CC", "CF", "FC"])
+def test_matmul_interior_and_edges(level, rng, dtype, order):
+    @tegula.jit
+    def kernel(a, b, c, M, N, K, am, ak, bk, bn, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+        rows, cols = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN)
+        acc = tl.zeros((BM, BN), c.dtype.element_ty)
+        for first in range(0, K, BK):
+            ks = first + tl.arange(0, BK)
+            left = tl.load(a + rows[:, None] * am + ks * ak, (rows[:, None] < M) & (ks < K))
+            acc += tl.dot(left, tl.load(b + ks[:, None] * bk + cols % N * bn, ks[:, None] < K))
+        tl.store(c + rows[:, None] * N + cols, acc, (rows[:, None] < M) & (cols < N))
+
+    m, n, k = 61, 170, 90
+    a, b = (
+        fenced(rng.integers(-9, 9, shape).astype(dtype))
+        if o == "C"
+        else fenced(rng.integers(-9, 9, shape[::-1]).astype(dtype)).T
+        for shape, o in zip(((m, k), (k, n)), order, strict=True)
+    )
+    c = fenced(np.zeros((m, n), np.int32 if dtype == np.int8 else np.float32))
+    strides = (stride // x.itemsize for x in (a, b) for stride in x.strides)
+    kernel[(3, 3)](a, b, c, m, n, k, *strides, 29, 80, 40)
+    np.testing.assert_array_equal(c, a.astype(np.float64) @ b.astype(np.float64))
+
+
+def test_examples_at_each_width(level, rng):
+    q, k, v, out = rng.standard_normal((4, 2, 150, 48), np.float32)
+    attention.attention(q, k, v, out, (64, 32))
+    np.testing.assert_allclose(out, attention.reference(q, k, v), atol=1e-5)
+    x, out = rng.standard_normal((2, 5, 300), np.float32)
+    softmax.softmax(x, out)
+    np.testing.assert_allclose(out, softmax.reference(x), rtol=1e-5)
+
+
+@pytest.mark.parametrize("offset", [0, 1, 4])
+def test_streamed_output_is_right_at_any_alignment(level, offset):
+    n = (7 << 20) + 3
+    x, out = np.arange(n, dtype=np.float32), np.zeros(n + 32, np.float32)
+    start = -out.ctypes.data % 64 // 4 + offset
+    add.add(x, x, out[start : start + n])
+    assert np.array_equal(out[start : start + n], 2 * x)
+    assert not out[:start].any() and not out[start + n :].any()
+
+
+def test_tiles_that_a_loop_carries_change_at_once(level, rng):
+    @tegula.jit
+    def kernel(x, out, steps, N: tl.constexpr):
+        cells = tl.arange(0, N)[:, None] * N + tl.arange(0, N)
+        a = tl.load(x + cells)
+        b, c = a + 1, a + 2
+        for _ in range(steps):
+            a, b, c = b, tl.trans(b) + c, tl.dot(c % 3, a % 2, a)
+        tl.store(out + cells, a + 2 * b + 3 * c)
+
+    x = rng.integers(0, 4, (20, 20)).astype(np.float32)
+    a, b, c = x, x + 1, x + 2
+    for _ in range(3):
+        a, b, c = b, b.T + c, a + (c % 3) @ (a % 2)
+    out = np.empty_like(x)
+    kernel[(1,)](x, out, 3, 20)
+    np.testing.assert_array_equal(out, a + 2 * b + 3 * c)
+
+
+def test_a_load_is_whole_before_an_overlapping_store(level):
+    @tegula.jit
+    def kernel(x, out):
+        tl.store(out + tl.arange(0, 100), tl.load(x + tl.arange(0, 100)))
+
+    memory = np.arange(103, dtype=np.int32)
+    kernel[(1,)](memory[:100], memory[3:])
+    assert memory.tolist() == [0, 1, 2, *range(100)]
+
+
+def launches(scale):
+    """Each example, with tiles that hold `scale**2` times the elements."""
+    square, row = np.zeros((256, 256), np.float32), np.zeros((1, 256 * scale**2), np.float32)
+    heads = np.zeros((1, 256, 64), np.float32)
+    yield add.add(row[0], row[0], row[0].copy(), row.size)
+    yield softmax.softmax(row, row.copy())
+    yield layer_norm.layer_norm(row, row[0], row[0], row.copy())
+    yield matmul.matmul(square, square, square.copy(), (128 * scale, 128 * scale, 64 * scale))
+    yield attention.attention(heads, heads, heads, heads.copy(), (128 * scale, 128 * scale))
+
+
+@pytest.mark.slow
+def test_code_does_not_grow_with_the_tile():
+    for small, large in zip(launches(1), launches(4), strict=True):
+        # A row long enough to stream gains a store, and a dot may gain a second block height.
+        assert large.asm["llvm"].count("\n") < 1.3 * small.asm["llvm"].count("\n"), small.name
+
+
+@pytest.mark.slow
+def test_every_example_compiles_to_neon():
+    for kernel in launches(1):
+        listing = tegula.compile(kernel.src, "cpu:neon").asm["asm"]
+        wanted = "fmla" if kernel.name in ("matmul_kernel", "attention_kernel") else "fadd"
+        assert re.search(rf"{wanted}\s+v\d+\.4s", listing), kernel.name

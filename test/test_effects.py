@@ -1,0 +1,33 @@
+"""What the effects analysis finds that a kernel reads and writes."""
+
+import tegula
+import tegula.language as tl
+
+
+def effects(kernel):
+    signature = {name: "i32" if name == "n" else "*i64" for name in kernel.arg_names}
+    metadata = tegula.compile(tegula.compiler.ASTSource(kernel, signature), "interpret").metadata
+    read, written = (
+        {p.name for p in metadata.parameters if getattr(p, what)} for what in ("read", "written")
+    )
+    return read, written, metadata.effects_known
+
+
+def test_pointers_are_traced_through_selects_and_loops():
+    @tegula.jit
+    def kernel(a, b, c, d, counter, unused, n):
+        source, target = a, b
+        for _ in range(n):
+            tl.store(target + tl.arange(0, 4), tl.load(source + tl.arange(0, 4)))
+            source, target = target, tl.where(n > 3, c, d)
+        tl.atomic_add(counter, 1)
+
+    assert effects(kernel) == ({"a", "b", "c", "d", "counter"}, {"b", "c", "d", "counter"}, True)
+
+
+def test_a_pointer_made_from_an_integer_is_unknown():
+    @tegula.jit
+    def kernel(table):
+        tl.store(tl.load(table).to(tl.pointer_type(tl.int32)), 1)
+
+    assert effects(kernel) == ({"table"}, set(), False)
