@@ -8,11 +8,15 @@ from tegula.sim.control import (
     last_report,
     recover,
 )
+from tegula.sim.counters import Counts, KernelProfile, Profile
 from tegula.sim.launches import Launch, recording
 from tegula.sim.library import library_dir
 
 __all__ = [
+    "Counts",
+    "KernelProfile",
     "Launch",
+    "Profile",
     "activate",
     "checking_global_races",
     "configuration",
