@@ -32,6 +32,15 @@ def check(ours, theirs, tolerance=1e-4):
     assert np.abs(ours - theirs).max() <= tolerance * np.abs(theirs).max(), "the results differ"
 
 
+def evened(blocks, sizes):
+    """The blocks, shrunk to divide the sizes into nearly equal parts: tiles need not be powers of two."""
+
+    def shrink(block, size, unit):
+        return tegula.cdiv(size, tegula.cdiv(size, block) * unit) * unit
+
+    return sorted({tuple(map(shrink, block, sizes, (2, 16, 4))) for block in blocks})
+
+
 def time_matmul(name, a, b, peer_name, peer, blocks, tolerance=1e-4):
     out = np.empty((a.shape[0], b.shape[1]), a.dtype)
     block = fastest(lambda block: matmul.matmul(a, b, out, block), blocks)
@@ -40,7 +49,8 @@ def time_matmul(name, a, b, peer_name, peer, blocks, tolerance=1e-4):
     return compare(name, lambda: matmul.matmul(a, b, out, block), {peer_name: peer}, f"tiles {block}")
 
 
-def fp32_matmul(m, n, k, transposed=False, blocks=MATMUL_BLOCKS):
+def fp32_matmul(m, n, k, transposed=False, blocks=None):
+    blocks = blocks or evened(MATMUL_BLOCKS, (m, n, k))
     a, b, out = random(m, k), random(n, k).T if transposed else random(k, n), np.empty((m, n), np.float32)
     name = f"fp32 matmul {m}x{n}x{k}{', B transposed' * transposed}"
     return time_matmul(name, a, b, "OpenBLAS", lambda: np.matmul(a, b, out=out), blocks)
