@@ -66,8 +66,8 @@ class CpuKernel(TritonKernel):
     def _pointwise_blocks(self, tiling: Mapping[str, sympy.Expr], features: Any) -> dict[str, int]:
         axes = [axis for axis in tiling if axis != "r0_"]
         accesses = dict(zip(axes, _accesses(features, [*map(tiling.get, axes), sympy.S.One]), strict=False))
-        # The axis with the fewest strided accesses is filled first, and on a tie the last axis.
-        order = sorted(axes[::-1], key=lambda axis: accesses[axis].strided)
+        # The axis with the fewest strided accesses is filled first, and on a tie x, the innermost.
+        order = sorted(axes, key=lambda axis: (accesses[axis].strided, axis))
         runs = [axis for axis in order if accesses[axis].contiguous]
         blocks, room = {}, _PROGRAM_ELEMENTS
         for axis in order:
