@@ -1,3 +1,4 @@
+#include "Xla/Launch.h"
 #include "tegula/Runtime/Pool.h"
 
 #include <nanobind/nanobind.h>
@@ -43,4 +44,5 @@ NB_MODULE(_runtime, m) {
   nb::set_leak_warnings(false);
   m.def("default_thread_count", defaultThreadCount);
   m.def("run_grid", runFromPython);
+  tegula::xla::addToModule(m);
 }

@@ -3,5 +3,7 @@ find_package(Threads REQUIRED)
 tegula_python_module(_runtime
   Bindings.cpp
   Pool.cpp
-  ThreadCount.cpp)
+  ThreadCount.cpp
+  Xla/Handler.cpp
+  Xla/Launch.cpp)
 target_link_libraries(_runtime PRIVATE Threads::Threads)

@@ -288,3 +288,14 @@ def test_gpu_registers_are_read_on_gpus_and_refused_elsewhere(target):
     else:
         registers[(1,)](out)
         assert 0 <= out[0] < 1024 and out[1] >= 0
+
+
+@tegula.jit
+def count_threads(out):
+    tl.store(out, tl.sum(tl.full([tl.extra.cuda.num_threads()], tl.extra.cuda.num_warps(), tl.int32)))
+
+
+def test_warps_and_threads_are_constants(target):
+    out = np.zeros(1, np.int32)
+    count_threads[(1,)](out, num_warps=2)
+    assert out[0] == 128

@@ -8,7 +8,7 @@ from tegula.language.extra.cuda import libdevice
 from tegula.language.tiles import emit, tensor
 from tegula.language.tracing import builtin, tracer
 
-__all__ = ["gdc_launch_dependents", "gdc_wait", "globaltimer", "libdevice", "smid"]
+__all__ = ["gdc_launch_dependents", "gdc_wait", "globaltimer", "libdevice", "num_threads", "num_warps", "smid"]
 
 
 def _read_register(name: str, type: dtype) -> tensor:
@@ -28,6 +28,18 @@ def globaltimer() -> tensor:
 def smid() -> tensor:
     """The number of the multiprocessor that runs this program."""
     return _read_register("smid", int32)
+
+
+@builtin
+def num_warps() -> int:
+    """The launch's `num_warps`, as a compile-time number."""
+    return int(tracer().options.num_warps)
+
+
+@builtin
+def num_threads() -> int:
+    """The threads of one program on a GPU, as a compile-time number."""
+    return 32 * num_warps()
 
 
 @builtin

@@ -1,0 +1,75 @@
+// Launches that Python prepares while JAX lowers a program, and that XLA later runs without it.
+#pragma once
+
+#include "tegula/Runtime/abi.h"
+
+#include <nanobind/nanobind.h>
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace tegula::xla {
+
+using FaultRecord = std::array<int64_t, sizeof(TegulaFault) / sizeof(int64_t)>;
+
+/// An array argument. Under `vmap` its buffer holds one array for each item of the batch.
+struct Operand {
+  std::string name;
+  size_t slot;
+  bool isResult;
+  size_t index; ///< Among XLA's results, or its arguments.
+  int64_t elements, bytes, alignment;
+  std::vector<int64_t> strides; ///< In bytes, for each axis of the batch.
+};
+
+struct Launch {
+  std::string name;
+  std::vector<uint64_t> slots;
+  std::vector<Operand> operands;
+  std::array<int32_t, 3> grid;
+  std::vector<int64_t> batch;
+  /// Turns a fault record into a message, and keeps the kernel's code loaded.
+  nanobind::object describeFault;
+
+  int64_t items() const;
+  /// The arguments of one item of the batch, given the address of each operand's buffer.
+  std::vector<uint64_t> slotsOf(int64_t item, const std::vector<uint64_t> &buffers) const;
+};
+
+struct CpuLaunch : Launch {
+  uintptr_t entry;
+  size_t scratchBytes;
+  int threads;
+
+  std::optional<FaultRecord> run(const std::vector<uint64_t> &buffers) const;
+};
+
+/// The addresses of the driver's functions, from whichever driver Python is using.
+struct Driver {
+  uintptr_t launchKernel, launchCooperativeKernel, tensorMapReplaceAddress, memsetD8Async,
+      memcpyDtoHAsync, streamSynchronize, streamGetCtx, ctxPushCurrent, ctxPopCurrent, getErrorName;
+
+  uintptr_t contextOf(void *stream) const;
+};
+
+struct GpuLaunch : Launch {
+  Driver driver;
+  uintptr_t context, function;
+  unsigned threads, shared;
+  bool cooperative;
+  /// Encoded maps, each with the slot of the pointer that becomes its address.
+  std::vector<std::pair<std::array<uint64_t, 16>, size_t>> tensorMaps;
+  /// The last result is a workspace: scratch memory, then the fault record.
+  size_t scratchBytes;
+  bool hasChecks;
+
+  std::optional<FaultRecord> run(const std::vector<uint64_t> &buffers, uint64_t workspace,
+                                 void *stream) const;
+};
+
+/// Adds the submodule `xla`.
+void addToModule(nanobind::module_ &parent);
+
+} // namespace tegula::xla
