@@ -66,11 +66,9 @@ def _zeros(array: Array, device: str) -> Any:
 def _tuned(tuner: Autotuner, arguments: Arguments, added: dict[str, Any], grid: Any, device: str) -> Any:
     """The keywords with the best config's. Traced arrays have no contents, so trials run on zeros."""
     args, kwargs = arguments.fill(lambda array: StandIn(array, device))
-    if len(tuner.configs) == 1:
-        config = tuner.configs[0]
-    elif (
-        config := tuner.cache.get(OpenCall(tuner._kernel, tuner.keys, grid, args, kwargs | added).key)
-    ) is None:
+    call = OpenCall(tuner._kernel, tuner.keys, grid, args, kwargs | added)
+    config: Any = tuner.configs[0] if len(tuner.configs) == 1 else tuner.cache.get(call.key)
+    if config is None:
         zeros, named_zeros = arguments.fill(functools.partial(_zeros, device=device))
         tuner.run(*zeros, grid=grid, **named_zeros | added)
         config = tuner.best_config
@@ -78,7 +76,7 @@ def _tuned(tuner: Autotuner, arguments: Arguments, added: dict[str, Any], grid: 
         raise ArgumentError(
             f"a config of {tuner.__name__} has a pre_hook, but XLA runs no Python at a launch"
         )
-    return OpenCall(tuner._kernel, (), grid, args, kwargs | added).extended_by(config)
+    return call.extended_by(config)
 
 
 def _unwrap(kernel: Any, arguments: Arguments, grid: Any, device: str) -> tuple[JITFunction, dict[str, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -79,7 +80,8 @@ def _launch_from_python(call: Call, *operands: Any) -> list[np.ndarray]:
     buffers = {array: whole(array) for array in call.arguments.arrays}
 
     def part(item: tuple[int, ...], array: Array) -> np.ndarray:
-        return buffers[array][(*(i for i, has in zip(item, call.axes_of(array), strict=True) if has), ...)]
+        index: Any = *itertools.compress(item, call.axes_of(array)), ...
+        return buffers[array][index]
 
     for item in np.ndindex(call.batch):
         args, kwargs = call.arguments.fill(functools.partial(part, item))
