@@ -240,6 +240,13 @@ def test_a_consumer_waits_for_the_producer_s_stream(add, sync):
     assert view[0] == 5
 
 
+def test_a_pytorch_bfloat16_interface_keeps_its_type():
+    device = cuda.device_array(2, np.uint16)
+    interface = device.__cuda_array_interface__ | {"typestr": "<V2"}
+    view = cuda.as_cuda_array(SimpleNamespace(__cuda_array_interface__=interface, dtype="torch.bfloat16"))
+    assert view.dtype == ml_dtypes.bfloat16
+
+
 def test_foreign_interfaces_are_checked():
     device = cuda.device_array(4)
     foreign = lambda **changes: SimpleNamespace(  # noqa: E731

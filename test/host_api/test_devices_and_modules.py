@@ -2,6 +2,7 @@ import gc
 import pickle
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -319,7 +320,7 @@ FORK = """
             try:
                 print(add_on_the_cpu(), cuda.to_device([5])[0])
             except cuda.CudaError as error:
-                print(error)
+                print(cuda.is_available(), error)
             os._exit(0)
         os.wait()
 
@@ -337,7 +338,34 @@ def test_asking_for_a_gpu_leaves_fork_usable(run_python):
     printed = run_python(FORK, LD_LIBRARY_PATH=str(sim.library_dir()), PYTHONUNBUFFERED="1")
     available, before, after = printed.splitlines()
     assert (available, before) == ("True", "19998.0 5")
-    assert "NOT_INITIALIZED" in after and "`spawn`" in after
+    assert after.startswith("False") and "NOT_INITIALIZED" in after and "`spawn`" in after
+
+
+def test_work_that_nothing_waited_for_still_reports_its_fault(run_python, ptx):
+    script = f"""
+        import os
+        from tegula import cuda
+
+        os.dup2(1, 2)
+        add = cuda.load_module({ptx!r}).get_function("add")
+        add[1, 1](0, 1, 1)
+        print("queued", flush=True)
+    """
+    assert run_python(script, TEGULA_TARGET="sim:sm_90").startswith("queued\ntegula simulator:")
+
+
+def test_threads_share_the_driver(ptx):
+    def work(ordinal):
+        with cuda.gpus[ordinal % 2]:
+            add = cuda.load_module(ptx).get_function("add")
+            for step in range(20):
+                stream = cuda.stream(non_blocking=step % 2)
+                array = cuda.to_device(np.full(32, ordinal, np.int32), stream)
+                add[1, 32, stream](array, 32, step)
+                assert array[::-2].copy_to_host().tolist() == [ordinal + step] * 16
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(8)))
 
 
 def test_no_driver_and_no_device_say_what_to_do(run_python):

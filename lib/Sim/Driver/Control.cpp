@@ -38,6 +38,14 @@ Result tegulaSimRecover() {
   return call(recover, false);
 }
 
+/// For the end of the process: runs the work that nothing waited for, and prints its faults.
+Result tegulaSimFinish() {
+  return call([] {
+    machine().printReports = true;
+    drainAll();
+  });
+}
+
 /// Finishes all queued work, and hands over the launches recorded so far, as lines of JSON that
 /// live until this thread's next such call. `keepRecording` says whether later ones are recorded.
 Result tegulaSimTakeLaunches(const char **records, int keepRecording) {

@@ -138,9 +138,10 @@ class DeviceNDArray:
         layout = self._layout.reshaped(shape, order)
         return self.copy(order).reshape(shape, order=order) if layout is None else self._view(layout)
 
-    def ravel(self, order: str = "C") -> DeviceNDArray:
+    def ravel(self, order: str = "C", stream: StreamLike = 0) -> DeviceNDArray:
         """The elements as one contiguous axis: a view if they lie so, and otherwise a copy."""
-        dense = self if self._layout.is_contiguous(order) else self.copy(order)
+        array = self.bind(stream) if stream else self
+        dense = array if self._layout.is_contiguous(order) else array.copy(order)
         return dense.reshape(self.size, order=order)
 
     def squeeze(self, axis: Any = None) -> DeviceNDArray:
@@ -163,11 +164,12 @@ class DeviceNDArray:
         shape, strides = (*self.shape[:-1], count), (*self.strides[:-1], element.itemsize)
         return self._view(Layout(self._layout.address, shape, strides, element.itemsize), element)
 
-    def split(self, section: int) -> Iterator[DeviceNDArray]:
+    def split(self, section: int, stream: StreamLike = 0) -> Iterator[DeviceNDArray]:
         """Views of `section` rows each. The last may have fewer."""
         if section < 1:
             raise ValueError(f"a section must have at least one row, but has {section}")
-        return (self[start : start + section] for start in range(0, len(self), section))
+        array = self.bind(stream) if stream else self
+        return (array[start : start + section] for start in range(0, len(self), section))
 
     def __getitem__(self, key: Any) -> Any:
         view = self._view(self._layout.indexed(key))
@@ -276,7 +278,8 @@ class DeviceNDArray:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             if tuple(dl_device) != (1, 0) or copy is False:
                 raise BufferError(f"cannot export an array on GPU {self.device.id} to the device {dl_device}")
-            return self.copy_to_host().__dlpack__(**({"max_version": max_version} if max_version else {}))
+            options: dict[str, Any] = {"max_version": max_version} if max_version else {}
+            return self.copy_to_host().__dlpack__(**options)
         array = self.copy() if copy else self
         with self._context:
             if stream != -1:
@@ -316,12 +319,7 @@ def from_cuda_array_interface(desc: dict[str, Any], owner: object = None, sync: 
         raise ValueError("masked arrays are not supported")
     if desc.get("stream") == 0:
         raise ValueError("the CUDA array interface forbids stream 0: the legacy default stream is 1")
-    # The interface cannot spell bfloat16, fp8 or padding, but an owner with such elements has a NumPy dtype.
-    dtype, known = np.dtype(desc["typestr"]), getattr(owner, "dtype", None)
-    if dtype.kind == "V" and isinstance(known, np.dtype) and known.itemsize == dtype.itemsize:
-        dtype = known
-    elif dtype.kind == "V" and any(field[0] for field in desc.get("descr", ())):
-        dtype = np.lib.format.descr_to_dtype(desc["descr"])
+    dtype = protocols.dtype_of_interface(desc, getattr(owner, "dtype", None))
     address, readonly = desc["data"]
     layout = Layout.describe(desc["shape"], dtype.itemsize, desc.get("strides"), "C")._replace(
         address=address

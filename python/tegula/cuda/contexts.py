@@ -93,7 +93,8 @@ class Context:
         """Releases what is no longer used, unless that is deferred."""
         if not self._retired or _deferrals or self.closed or self._process != os.getpid():
             return
-        with self, beside_capture():
+        # A fault is sticky, so the caller's next call reports it.
+        with contextlib.suppress(KernelFault), self, beside_capture():
             while True:
                 try:
                     token = self._retired.popleft()
@@ -103,8 +104,8 @@ class Context:
                 try:
                     release()
                 except KernelFault:
-                    self.release_later(release)  # The fault is sticky, so the caller's next call reports it.
-                    return
+                    self.release_later(release)
+                    raise
 
     def synchronize(self) -> None:
         with self:

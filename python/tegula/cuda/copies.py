@@ -148,13 +148,15 @@ def upload(context: Context, to: Layout, host: np.ndarray, stream: int) -> None:
         return _transfer(context, to, Layout.of(host), stream)
     distinct = host[tuple(slice(None if stride else 1) for stride in host.strides)]
     packed = _packed(distinct.shape, to)
-    staged = _host_array(packed, host.dtype)  # The driver has read pageable memory when a copy returns.
+    staged = _host_array(packed, host.dtype)
     staged[...] = distinct
     if staged.shape == to.shape and _is_one_run(to, packed):
-        return _transfer(context, to, Layout.of(staged), stream)
-    with memory.temporary(context, packed.extent[1], stream) as address:
-        _transfer(context, packed.moved(address), Layout.of(staged), stream)
-        _transfer(context, to, packed.moved(address).broadcast(to.shape), stream)
+        _transfer(context, to, Layout.of(staged), stream)
+    else:
+        with memory.temporary(context, packed.extent[1], stream) as address:
+            _transfer(context, packed.moved(address), Layout.of(staged), stream)
+            _transfer(context, to, packed.moved(address).broadcast(to.shape), stream)
+    driver.call("cuStreamSynchronize", stream)  # Nothing promises that the driver has read `staged` yet.
 
 
 def download(context: Context, host: np.ndarray, source: Layout, stream: int) -> None:

@@ -172,7 +172,6 @@ def _registered(arrays: tuple[np.ndarray, ...], flags: int) -> Iterator[None]:
             with context:
                 driver.call("cuMemHostRegister", low, high - low, flags | _READ_ONLY * (not writable))
             stack.callback(memory.unregister, context, low)
-        stack.callback(lambda: context.closed or context.synchronize())
         yield
 
 

@@ -77,6 +77,8 @@ def _probe(visible_devices: str | None) -> bool:
 
 def is_available() -> bool:
     """Whether there is a GPU to use. It leaves CUDA uninitialised, so a forked child can still use it."""
+    if driver.is_lost_to_fork():
+        return False
     driver.choose_driver()
     if simulated := sim.configuration():
         return simulated.devices > 0

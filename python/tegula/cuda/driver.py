@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import Any
 
 from tegula import sim
@@ -32,24 +33,29 @@ _DIAGNOSES: dict[int, tuple[type[CudaError], str]] = {
     803: (CudaSupportError, "libcuda and the kernel module differ in version. Reboot after a driver update."),
 }
 
-_initialized = False
+_initialized_by: int | None = None
+"""A process id."""
 
 
 def is_initialized() -> bool:
-    return _initialized
+    return _initialized_by is not None
+
+
+def is_lost_to_fork() -> bool:
+    return _initialized_by not in (None, os.getpid())
 
 
 def choose_driver() -> None:
     """Activates the simulator if a setting asks for it, or if it is the library that was loaded."""
     control.follow_settings()
-    if not _initialized and not sim.is_active() and library.is_loaded():
+    if not sim.is_active() and not is_initialized() and library.is_loaded():
         sim.activate()
 
 
 @functools.cache
 def api() -> Any:
     """`cuda.bindings.driver`, with the driver initialised."""
-    global _initialized
+    global _initialized_by
     choose_driver()
     try:
         from cuda.bindings import driver
@@ -64,7 +70,7 @@ def api() -> Any:
     choose_driver()
     if result:
         raise _error(driver, "cuInit", int(result))
-    _initialized = True
+    _initialized_by = os.getpid()
     return driver
 
 

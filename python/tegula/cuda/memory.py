@@ -77,10 +77,15 @@ def temporary(context: Context, size: int, stream: int) -> Iterator[int]:
 
 
 def unregister(context: Context, address: int) -> None:
-    """Unpins host memory now, since its owner may free it next."""
+    """Unpins host memory once the GPU has finished with it."""
     if not context.closed:
         with context:
-            driver.call("cuMemHostUnregister", address)
+            try:
+                driver.call("cuCtxSynchronize")
+                driver.call("cuMemHostUnregister", address)
+            except KernelFault:
+                context.release_later(lambda: driver.call("cuMemHostUnregister", address))
+                raise
 
 
 def memcpy(destination: int, source: int, size: int, stream: StreamLike = 0) -> None:

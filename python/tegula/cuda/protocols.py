@@ -33,6 +33,21 @@ def cuda_array_interface(layout: Layout, dtype: np.dtype, readonly: bool, stream
     return interface | ({"descr": dtype.descr} if dtype.names else {})
 
 
+def dtype_of_interface(interface: dict[str, Any], known: Any) -> np.dtype:
+    """The interface spells bfloat16 and fp8 as raw bytes, so then the dtype of its owner decides."""
+    dtype: np.dtype = np.dtype(interface["typestr"])
+    if dtype.kind != "V":
+        return dtype
+    if (name := str(known).removeprefix("torch.")) in _DLPACK_NAMES:
+        import ml_dtypes
+
+        known = np.dtype(getattr(ml_dtypes, name))
+    if isinstance(known, np.dtype) and known.itemsize == dtype.itemsize:
+        return known
+    has_fields = any(field[0] for field in interface.get("descr", ()))
+    return np.lib.format.descr_to_dtype(interface["descr"]) if has_fields else dtype
+
+
 def host_view(layout: Layout, typestr: str, readonly: bool, owner: object) -> np.ndarray:
     """A NumPy array over the layout's addresses, which keeps `owner` alive."""
     interface = {
@@ -72,7 +87,7 @@ def dlpack_capsule(
     # NumPy never reads the elements. It needs an address other than null, even where there are none.
     placed = layout._replace(address=layout.address or 256)
     typestr = "c16" if dtype.itemsize == 16 else f"u{dtype.itemsize}"
-    options = {"max_version": (1, 0)} if versioned else {}
+    options: dict[str, Any] = {"max_version": (1, 0)} if versioned else {}
     capsule = host_view(placed, typestr, readonly, owner).__dlpack__(**options)
     start = _capsule_pointer(capsule, b"dltensor_versioned" if versioned else b"dltensor")
     tensor = _TensorHead.from_address(start + _VERSIONED_HEADER_BYTES * versioned)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import os
@@ -46,4 +47,5 @@ def load() -> ctypes.CDLL:
         )
     library.tegulaSimConfigure.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_uint64, ctypes.c_int
     library.tegulaSimReport.restype = ctypes.c_char_p
+    atexit.register(library.tegulaSimFinish)
     return library

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -12,13 +11,15 @@ import numpy as np
 from tegula.backends.interface import Buffer
 from tegula.cuda import driver, memory
 from tegula.cuda.contexts import Context
+from tegula.cuda.layouts import Layout
+from tegula.cuda.protocols import host_view
 
 _ALIGNMENT = 16
 """Kernels specialise on it, so a copy keeps each address modulo this."""
 
 
 def _bytes_at(low: int, high: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_char * (high - low)).from_address(low), np.uint8)
+    return host_view(Layout(low, (high - low,), (1,), 1), "u1", readonly=False, owner=None)
 
 
 def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

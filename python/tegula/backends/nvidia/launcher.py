@@ -112,10 +112,6 @@ class CudaLauncher:
         entries = driver.entry_point("cuLaunchKernel"), driver.entry_point("cuCtxGetCurrent")
         return *entries, loaded.context, loaded.handle, loaded.threads, loaded.shared, *loaded.max_grid
 
-    def raise_status(self, status: int) -> None:
-        """Reports the result of a native caller's cuLaunchKernel."""
-        driver.check("cuLaunchKernel", status)
-
     def __call__(self, grid: Grid, arguments: Sequence[Buffer | int | float], stream: int | None) -> None:
         buffers = {i: argument for i, argument in enumerate(arguments) if isinstance(argument, Buffer)}
         resident = [buffer for buffer in buffers.values() if buffer.device is not None]
