@@ -5,7 +5,7 @@ JOBS ?= $(shell nproc)
 CXX_SOURCES = $(shell find include lib -name '*.h' -o -name '*.cpp')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup build native demo test test-quick lint format bench wheel
+.PHONY: setup build native demo test test-quick lint format bench gpu-check gpu-check-pack wheel
 
 setup: $(VENV)/.installed
 
@@ -37,6 +37,13 @@ test-quick: build
 
 bench: build
 	python -m bench
+
+gpu-check: build
+	python -m bench.gpu_check
+
+# For a GPU machine that is offline, or lacks the compiler.
+gpu-check-pack: build
+	python -m bench.gpu_check pack dist/tegula-gpu-check.tar.gz
 
 lint: setup
 	ruff check .

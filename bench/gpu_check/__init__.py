@@ -1,0 +1,1 @@
+"""Checks the examples on a GPU, and times them beside Triton, cuBLAS and PyTorch."""
