@@ -1,0 +1,180 @@
+"""Reductions, scans and histograms."""
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as tl
+from kernel_tools import NUMPY_TYPES, check, sample
+
+
+def small(rng, name, shape):
+    """Whole numbers, so that a sum is exact in any order."""
+    return rng.integers(0 if name[0] == "u" else -6, 7, shape).astype(NUMPY_TYPES[name])
+
+
+@pytest.mark.parametrize("shape", [(1,), (1000,), (32, 64), (7, 45), (130, 3), (4, 1, 16), (3, 10, 6)])
+def test_every_axis(target, rng, shape):
+    x, expected = small(rng, "float32", shape), {}
+    for axis in (None, *range(len(shape))):
+        expected[f"tl.sum(x, {axis})"] = x.sum(axis)
+        expected[f"tl.max(x - 9, {axis}, keep_dims=True)"] = (x - 9).max(axis, keepdims=True)
+        expected[f"tl.argmin(x + 9, {axis})"] = x.argmin(axis).astype(np.int32)
+    expected["x - x.min(-1, keep_dims=True)"] = x - x.min(-1, keepdims=True)
+    check(expected, {"x": x})
+
+
+@pytest.mark.parametrize("name", ["int1", "int8", "uint16", "int32", "uint32", "int64", "uint64"])
+def test_integer_reductions(target, rng, name):
+    x = sample(rng, name, (6, 37))
+    total = x.dtype if x.itemsize >= 4 else np.int32 if x.dtype.kind == "i" else np.uint32
+    extreme = x.dtype if x.itemsize >= 4 else np.int32
+    expected = {
+        "tl.sum(x, 1)": x.sum(1, total),
+        "tl.sum(x, 0, dtype=tl.int16)": x.sum(0, np.int16),
+        "tl.max(x, 1)": x.max(1).astype(extreme),
+        "tl.min(x, 0)": x.min(0).astype(extreme),
+        "tl.argmax(x, 1, keep_dims=True)": x.argmax(1, keepdims=True).astype(np.int32),
+        "tl.min(x, 1, return_indices=True)[0]": x.min(1),
+        "tl.xor_sum(x, 1)": np.bitwise_xor.reduce(x, 1),
+        "tl.reduce_or(x, 0)": np.bitwise_or.reduce(x, 0),
+        "tl.cumsum(x, 1)": x.cumsum(1, total),
+        "tl.cumprod(x)": x.cumprod(0, total),
+    }
+    check(expected, {"x": x})
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float64"])
+def test_float_reductions_skip_nan_and_take_the_first_of_ties(target, rng, name):
+    x = small(rng, name, (5, 21))
+    holes = x.copy()
+    holes[rng.random(x.shape) < 0.3] = np.nan
+    holes[0], holes[1, :20], holes[1, 20] = np.nan, np.nan, -np.inf
+    wide = holes.astype(np.promote_types(x.dtype, np.float32))
+    highest, lowest = np.fmax.reduce(wide, 1), np.fmin.reduce(wide, 1)
+    expected = {
+        "tl.sum(x, 1)": x.astype(float).sum(1).astype(x.dtype),
+        "tl.cumsum(x, 1)": x.astype(float).cumsum(1).astype(x.dtype),
+        "tl.sum(holes, 0)": np.full(21, np.nan, x.dtype),
+        "tl.max(holes, 1)": highest,
+        "tl.min(holes, 1)": lowest,
+        "tl.argmax(holes, 1)": (wide == highest[:, None]).argmax(1).astype(np.int32),
+        "tl.max(holes, 1, True)[0]": highest.astype(x.dtype),
+        "tl.min(holes, 1, True, False)[1]": (wide == lowest[:, None]).argmax(1).astype(np.int32),
+    }
+    check(expected, {"x": x, "holes": holes})
+
+
+def test_softmax(target, rng):
+    x = sample(rng, "float16", (9, 50))
+    weights = np.exp(x.astype(np.float32))
+    along = [weights / weights.sum(axis, keepdims=True) for axis in (0, 1)]
+    check({"tl.softmax(x)": along[0], "x.softmax(1, ieee_rounding=True)": along[1]}, {"x": x}, rtol=2e-5)
+
+
+@tegula.jit
+def merge_moments(mean_a, square_a, count_a, mean_b, square_b, count_b):
+    count, delta = count_a + count_b, mean_b - mean_a
+    share = count_b / count
+    return mean_a + delta * share, square_a + square_b + delta * delta * count_a * share, count
+
+
+@tegula.jit
+def larger_in_size(a, b):
+    if tl.abs(a) > tl.abs(b):
+        return a
+    return b
+
+
+@pytest.mark.parametrize("shape", [(8, 64), (5, 77)])
+def test_custom_reductions(target, rng, shape):
+    x = sample(rng, "float32", shape)
+    expected = {
+        "mean": x.mean(1),
+        "square / count": x.var(1),
+        "count": np.full(shape[0], shape[1], np.int32),
+        "x.reduce(0, larger_in_size)": np.take_along_axis(x, abs(x).argmax(0)[None], 0)[0],
+        "tl.reduce(x, None, larger_in_size, keep_dims=True)": x.flat[abs(x).argmax()].reshape(1, 1),
+    }
+    setup = "mean, square, count = tl.reduce((x, tl.zeros_like(x), 1), 1, merge_moments)"
+    names = {"merge_moments": merge_moments, "larger_in_size": larger_in_size}
+    check(expected, {"x": x}, setup=setup, names=names, rtol=1e-4, atol=1e-5)
+
+
+@tegula.jit
+def compose(scale_a, shift_a, scale_b, shift_b):
+    return scale_a * scale_b, shift_a * scale_b + shift_b
+
+
+def recurrence(scales, shifts, axis):
+    scales, states = np.moveaxis(scales, axis, 0), np.moveaxis(shifts, axis, 0).copy()
+    for step in range(1, len(states)):
+        states[step : step + 1] += states[step - 1 : step] * scales[step : step + 1]
+    return np.moveaxis(states, 0, axis)
+
+
+@pytest.mark.parametrize("shape", [(1,), (300,), (16, 32), (9, 21), (3, 5, 4)])
+def test_scans_keep_their_order(target, rng, shape):
+    a, b, expected = sample(rng, "uint32", shape) | 1, sample(rng, "uint32", shape), {}
+    for axis in range(len(shape)):
+        backward = recurrence(np.flip(a, axis), np.flip(b, axis), axis)
+        expected[f"tl.associative_scan((a, b), {axis}, compose)[1]"] = recurrence(a, b, axis)
+        expected[f"tl.associative_scan((a, b), {axis}, compose, reverse=True)[1]"] = np.flip(backward, axis)
+    expected["a.cumsum(-1, reverse=True, dtype=tl.int64)"] = a[..., ::-1].cumsum(-1, np.int64)[..., ::-1]
+    check(expected, {"a": a, "b": b}, names={"compose": compose})
+
+
+@pytest.mark.parametrize(("size", "bins"), [(256, 16), (77, 5), (3, 100)])
+def test_histogram(target, rng, size, bins):
+    x = rng.integers(-2, bins + 2, size, np.int32)
+
+    def counts(values):
+        return np.array([(values == value).sum() for value in range(bins)], np.int32)
+
+    expected = {
+        f"tl.histogram(x, {bins})": counts(x),
+        f"x.histogram({bins}, x % 3 == 0)": counts(x[x % 3 == 0]),
+        f"tl.histogram(tl.join(x.to(tl.int64), 2**32), {bins})": counts(x),
+    }
+    check(expected, {"x": x})
+
+
+@tegula.jit
+def collatz_steps(n, table):
+    if n < 1:
+        return tl.load(table - n), 0.5
+    steps = 0
+    while n != 1:
+        n = n // 2 if n % 2 == 0 else 3 * n + 1
+        steps += 1
+    for _ in range(steps % 3):
+        steps += 100
+    return steps, 1.5
+
+
+@tegula.jit
+def add_pairs(a0, a1, b0, b1):
+    return a0 + b0, a1 + b1
+
+
+def test_map_elementwise_lets_each_lane_take_its_own_path(target, rng):
+    n, table = rng.integers(-3, 30, (3, 10), np.int32), np.arange(4, dtype=np.int32) - 50
+
+    def steps(value):
+        count = 0
+        while value > 1:
+            value, count = 3 * value + 1 if value % 2 else value // 2, count + 1
+        return count + count % 3 * 100 if value > 0 else table[-value]
+
+    expected = {
+        "steps": np.vectorize(steps)(n).astype(np.int32),
+        "path": np.where(n < 1, 0.5, 1.5).astype(np.float32),
+        "tl.map_elementwise(add_pairs, n, n[0], pack=2)": n + n[0],
+    }
+    setup = "steps, path = tl.map_elementwise(collatz_steps, n, table_pointer)"
+    check(
+        expected,
+        {"n": n, "table": table},
+        setup=setup,
+        names={"collatz_steps": collatz_steps, "add_pairs": add_pairs},
+    )
