@@ -49,7 +49,8 @@ def test_the_loop_variable_after_the_loop(target, n, last):
 
 
 def test_true_is_stored_as_byte_one(target):
-    body = "tl.store(out, whole)\ntl.store(out + 1, half)\ntl.store(out + 2, 256)\ntl.store(out + 3, tl.load(out + 3))"
+    values = "whole", "half", "256", "tl.load(out + 3)"
+    body = "\n".join(f"tl.store(out + {n}, {value})" for n, value in enumerate(values))
     out = np.array([0, 0, 0, 2], np.uint8)
     kernel_of("out, whole, half", body)[(1,)](out.view(bool), 256, 0.5)
     assert out.tolist() == [1, 1, 1, 1]
@@ -76,9 +77,12 @@ LARGE_ACCESSES = {
     "while": "where = 0\nwhile where < row * stride:\n    where += stride\nfound = tl.load(x + where + at)",
     "branch": "where = row * stride if row * stride > 0 else 0\nfound = tl.load(x + where + at)",
     "bound": "for where in range(0, row * stride + 1, stride):\n    pass\nfound = tl.load(x + where + at)",
-    "downward": "for where in range(row * stride * 2, row * stride - 1, -stride):\n    pass\nfound = tl.load(x + where + at)",
-    "block pointer": "found = tl.load(tl.make_block_ptr(x, (row + 1, 4), (stride, 1), (row, 0), (1, 4), (1, 0))).ravel()",
-    "long block pointer": "found = tl.load(tl.make_block_ptr(x, (size,), (1,), (row * stride,), (4,), (0,)), boundary_check=(0,))",
+    "down": "n = row * stride\nfor i in range(n * 2, n - 1, -stride): pass\nfound = tl.load(x + i + at)",
+    "sum": "found = tl.load(x + tl.sum(tl.zeros((319,), tl.int32) + stride) + at)",
+    "where": "i = row * stride + at\nfound = tl.where(i > 0, tl.load(x + i), 0)",
+    "unsigned": "found = tl.load(x + (row * stride + 2**16 * (row - 318) * 2**16).to(tl.uint32) + at)",
+    "block": "found = tl.make_block_ptr(x, (320, 4), (stride, 1), (row, 0), (1, 4), (1, 0)).load()[0]",
+    "long block": "found = tl.make_block_ptr(x, (size,), (1,), (row * stride,), (4,), (0,)).load((0,))",
 }
 
 
@@ -93,7 +97,8 @@ def test_offsets_past_2_to_the_31(monkeypatch, pytestconfig, host, form):
     )  # Pages that are never touched cost nothing.
     x[2_508_718_080:][:4] = 1, 2, 3, 4
     out = np.zeros(5, np.int64)
-    body = f"at = tl.arange(0, 4)\n{LARGE_ACCESSES[form]}\ntl.store(out + at, found)\ntl.store(out + 4, row * stride)"
+    stores = "tl.store(out + at, found)\ntl.store(out + 4, row * stride)"
+    body = f"at = tl.arange(0, 4)\n{LARGE_ACCESSES[form]}\n{stores}"
     kernel_of("x, out, row, stride, size", body)[(1,)](x, out, ROW, STRIDE, x.size)
     assert out.tolist() == [1, 2, 3, 4, ROW * STRIDE - 2**32]
 

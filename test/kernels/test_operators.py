@@ -218,7 +218,10 @@ def test_mixed_types_and_literals(target, rng):
 
 def test_undefined_integer_results_never_raise_a_signal(target):
     inputs = {"a": np.full(19, -(2**31), np.int32), "b": np.resize(np.array([0, -1, 99], np.int32), 19)}
-    setup = "noise = a // b + a % b + (a << b) + (a >> b) + a.to(tl.uint64) // b.to(tl.uint64) + a[0] // b[1] + 1 % b[0]"
+    setup = """
+        noise = a // b + a % b + (a << b) + (a >> b) + a[0] // b[1] + 1 % b[0]
+        noise += a.to(tl.uint64) // b.to(tl.uint64)
+    """
     check({"(noise | 1) != 0": np.ones(19, bool), "tl.sum(noise | 1) & 1": np.uint64(1)}, inputs, setup=setup)
 
 

@@ -84,6 +84,7 @@ def test_scaled_products(target, rng):
     left = x * sa.view(ml_dtypes.float8_e8m0fnu).astype(np.float32).repeat(32, 1)
     right = y * sb.view(ml_dtypes.float8_e8m0fnu).astype(np.float32).repeat(32, 1).T
     inputs = {"sa": sa, "sb": sb, "fine": fine, "x": x, "y": y}
+    inputs["y8"] = y.astype(ml_dtypes.float8_e5m2).view(np.uint8)
     inputs |= {
         f"{name}{axis}": packed(codes, axis)
         for name, codes in (("a", codes_a), ("b", codes_b))
@@ -96,8 +97,7 @@ def test_scaled_products(target, rng):
             "tl.dot_scaled(x.to(tl.float8e4nv), sa, 'e4m3', y.to(tl.bfloat16), None, 'bf16', x[:, :16])": left
             @ y
             + x[:, :16],
-            "tl.dot_scaled(x.to(tl.float16), None, 'fp16', y.to(tl.float8e5).to(tl.uint8, bitcast=True), sb, 'e5m2')": x
-            @ right,
+            "tl.dot_scaled(x.to(tl.float16), None, 'fp16', y8, sb, 'e5m2')": x @ right,
             "tl.dot_scaled(a1, fine, 'e2m1', b0, None, 'e2m1')": x
             * fine.astype(np.float32).repeat(16, 1)
             @ y,

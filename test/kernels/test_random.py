@@ -34,7 +34,7 @@ def kernel(p0, p1, offsets):
     s0, s1, i = tl.load(p0), tl.load(p1), tl.load(offsets + tl.arange(0, 32))
     w = i.to(tl.int64)
     results.extend(value.handle.data for value in [{expressions}])
-kernel[(1,)](torch.tensor([{0}], dtype=torch.int32), torch.tensor([{1}]), torch.tensor({offsets}, dtype=torch.int32))
+kernel[(1,)](torch.tensor([{0}]).int(), torch.tensor([{1}]), torch.tensor({offsets}).int())
 np.savez(sys.argv[1], *results)
 """
 

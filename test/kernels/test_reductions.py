@@ -81,6 +81,7 @@ def merge_moments(mean_a, square_a, count_a, mean_b, square_b, count_b):
 
 @tegula.jit
 def larger_in_size(a, b):
+    tl.static_assert((a + tl.zeros((1,), tl.int1)).dtype.is_floating())
     if tl.abs(a) > tl.abs(b):
         return a
     return b

@@ -136,7 +136,9 @@ tensor.to = cast  # type: ignore[method-assign, assignment]
 def _bitcast(x: tensor, dtype: DType) -> tensor:
     if x.dtype.primitive_bitwidth != dtype.primitive_bitwidth:
         raise CompilationError(f"a bitcast needs types of one width, but found {x.dtype} and {dtype}")
-    if dtypes.ir_name(x.dtype) == dtypes.ir_name(dtype):
+    # Widening for large arrays follows signed values, so it has to see where one stops being signed.
+    ends_widening = dtype == uint32 and tracer().has_large_arrays
+    if dtypes.ir_name(x.dtype) == dtypes.ir_name(dtype) and not ends_widening:
         return tensor(x.handle, value_type(dtype, x.shape))
     return emit("arith.bitcast", [x], dtype, x.shape)
 

@@ -75,8 +75,8 @@ def reduce(input: Any, axis: int | None, combine_fn: Any, keep_dims: bool = Fals
 
 
 def combiner(symbol: str) -> Callable[[tensor, tensor], tensor]:
-    """An operator as a combine function. Partial results may overflow when the total does not."""
-    return builtin(lambda a, b: binary(symbol, a, b, wraps=True))
+    """An operator as a combine function."""
+    return builtin(lambda a, b: binary(symbol, a, b))
 
 
 def accumulate(input: Any, dtype: DType | None, action: str, run: Callable[[tensor], tensor]) -> tensor:

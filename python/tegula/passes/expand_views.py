@@ -32,6 +32,14 @@ class Lanes(NamedTuple):
 
 def expand_views(module: ir.Module, keep: Callable[[ir.Operation], bool] = lambda view: False) -> None:
     """Expands each access, except through the `tile.make_view` operations that `keep` accepts."""
+    if expand_accesses(module, keep):
+        simplify(module)
+
+
+def expand_accesses(
+    module: ir.Module, keep: Callable[[ir.Operation], bool] = lambda view: False, mark: str | None = None
+) -> bool:
+    """The same with no clean-up. Index arithmetic gets the attribute `mark`. Tells if anything changed."""
     expanded = False
     for access in [
         op for op in ir.walk(module.operation) if op.name in ("tile.view_load", "tile.view_store")
@@ -41,15 +49,14 @@ def expand_views(module: ir.Module, keep: Callable[[ir.Operation], bool] = lambd
             file, line = ir.source_line(access)
             raise CompilationError(f"{file}:{line}: a view must come straight from tile.make_view")
         if not keep(view):
-            _expand(access, view)
+            _expand(access, mark)
             expanded = True
-    if expanded:
-        simplify(module)
+    return expanded
 
 
-def _expand(access: ir.Operation, view: ir.Operation) -> None:
+def _expand(access: ir.Operation, mark: str | None) -> None:
     builder = ir.Builder(access)
-    pointers, mask = lanes_of(builder, access)
+    pointers, mask = lanes_of(builder, access, mark)
     if access.name == "tile.view_store":
         builder.create("tile.store", [pointers, access.operands[1], *([] if mask is None else [mask])])
     else:
@@ -60,7 +67,7 @@ def _expand(access: ir.Operation, view: ir.Operation) -> None:
     access.erase()
 
 
-def lanes_of(builder: ir.Builder, access: ir.Operation) -> Lanes:
+def lanes_of(builder: ir.Builder, access: ir.Operation, mark: str | None = None) -> Lanes:
     """Builds the pointer of each lane of a view access, and which lanes take part."""
     view = ir.producer_of(access.operands[0])
     assert view is not None
@@ -77,6 +84,8 @@ def lanes_of(builder: ir.Builder, access: ir.Operation) -> Lanes:
     for axis in range(rank):
         steps = builder.op("tile.arange", type=ir.make_type("i32", block[axis : axis + 1]), start=0)
         index = builder.op("arith.addi", _spread(builder, offsets[axis], ir.shape_of(steps)), steps)
+        if mark:
+            index.owner.attributes[mark] = ir.attribute(True)
         wide = _along(builder, builder.op("arith.extsi", index, type=builder.like(index, "i64")), axis, rank)
         moved = builder.op("arith.muli", wide, _spread(builder, strides[axis], ir.shape_of(wide)))
         shape = (*block[: axis + 1], *[1] * (rank - axis - 1))
@@ -110,8 +119,8 @@ def _inside(builder: ir.Builder, index: ir.Value, size: ir.Value) -> ir.Value:
     """`0 <= index < size`, in 32 bits if the size was."""
     known, widening = ir.constant_of(size), ir.producer_of(size)
     compared = index
-    if known is not None:
-        size = builder.constant(max(0, min(known, _INT32_MAX)), "i32")
+    if known is not None and known <= _INT32_MAX:
+        size = builder.constant(max(0, known), "i32")
     elif (
         widening is not None
         and widening.name == "arith.extsi"

@@ -14,6 +14,11 @@ def flatten_combiners(module: ir.Module) -> None:
 
 
 def _flatten(block: ir.Block) -> None:
+    # Code that only asked for a type, as in `(a + tl.zeros((1,), tl.int1)).dtype`, is no reason to refuse.
+    for op in reversed(ir.operations_of(block)):
+        unused = len(op.results) and not any(True for result in op.results for _ in result.uses)
+        if unused and not len(op.regions) and "atomic" not in op.name:
+            op.erase()
     for op in ir.operations_of(block):
         dialect, _, name = op.name.partition(".")
         if op.name == "scf.if":
