@@ -88,9 +88,7 @@ LARGE_ACCESSES = {
 
 @pytest.mark.parametrize("form", LARGE_ACCESSES)
 @pytest.mark.parametrize("host", ["interpret", "cpu"])
-def test_offsets_past_2_to_the_31(monkeypatch, pytestconfig, host, form):
-    if host not in pytestconfig.getoption("targets").split(","):
-        pytest.skip(f"{host} is not among the targets")
+def test_offsets_past_2_to_the_31(monkeypatch, host, form):
     monkeypatch.setattr(tegula.settings, "target", host)
     x = np.frombuffer(
         mmap.mmap(-1, (ROW + 1) * STRIDE), np.int8
