@@ -13,8 +13,8 @@ from tegula.backends.cpu.lanes import Index, Lanes, Linear, Scattered, Uniform, 
 def active_lanes(code: Code, index: Index, mask: Lanes | None = None) -> ir.Value | None:
     """`mask` as a vector, less the lanes past the tile's end. None if all lanes are active."""
     parts = [] if mask is None else [dense(code, mask, index.width)]
-    if index.count < index.width:
-        parts.append(code.numbers([lane < index.count for lane in range(index.width)], "i1"))
+    if index.valid < index.width:
+        parts.append(code.numbers([lane < index.valid for lane in range(index.width)], "i1"))
     return code.all_of(parts) if parts else None
 
 
@@ -67,15 +67,11 @@ def load(
 ) -> Lanes:
     """With `origin`, addresses are offsets into scratch memory, where reading between lanes is harmless."""
     size, width = byte_size(element), index.width
-    if isinstance(address, Uniform) and (
-        mask is None or (isinstance(mask, Uniform) and isinstance(other, Uniform))
-    ):
-        pointer = code.pointer(address.value, origin)
-        if mask is None or other is None:
-            return Uniform(code.load(pointer, element))
-        return Uniform(
-            *code.if_else(mask.value, lambda: [code.load(pointer, element)], lambda: [other.value])
-        )  # type: ignore[union-attr]
+    if isinstance(address, Uniform) and mask is None:
+        return Uniform(code.load(code.pointer(address.value, origin), element))
+    if isinstance(address, Uniform) and isinstance(mask, Uniform) and isinstance(other, Uniform):
+        pointer, masked = code.pointer(address.value, origin), [other.value]
+        return Uniform(*code.if_else(mask.value, lambda: [code.load(pointer, element)], lambda: masked))
 
     active = active_lanes(code, index, mask)
     fill = None if mask is None or other is None else dense(code, other, width)
@@ -170,7 +166,7 @@ def stream(
     vector = dense(code, value, index.width)
     size = byte_size(ir.element_of(vector))
     whole = size * index.width
-    if not isinstance(address, Linear) or address.stride != size or index.count < index.width or whole < 16:
+    if not isinstance(address, Linear) or address.stride != size or index.valid < index.width or whole < 16:
         store(code, address, value, index, mask)
         return
 

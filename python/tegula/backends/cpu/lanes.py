@@ -15,14 +15,14 @@ from tegula.backends.cpu.code import Code, Int, byte_size
 
 
 class Index(NamedTuple):
-    """Where in a tile a vector lies: `count` elements along `axis`, from `coordinates`."""
+    """Where in a tile a vector lies: `valid` elements along `axis`, from `coordinates`."""
 
     coordinates: tuple[Int, ...] = ()
     axis: int | None = None
     """None for a single element."""
     width: int = 0
-    """Lanes in the vector. Those past `count` hold garbage, and must touch no memory."""
-    count: int = 0
+    """Lanes in the vector. Those past `valid` hold garbage, and must touch no memory."""
+    valid: int = 0
 
     def moved(self, axis: int, coordinate: Int) -> Index:
         return self._replace(

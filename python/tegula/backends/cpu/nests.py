@@ -232,7 +232,7 @@ def _in_source(index: Index, axes: list[int | None], rank: int) -> Index:
             coordinates[axis] = coordinate
     if index.axis is None or axes[index.axis] is None:
         return Index(tuple(coordinates))
-    return Index(tuple(coordinates), axes[index.axis], index.width, index.count)
+    return Index(tuple(coordinates), axes[index.axis], index.width, index.valid)
 
 
 def in_versions(

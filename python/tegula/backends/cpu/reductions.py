@@ -207,13 +207,13 @@ def lower_scan(kernel: Kernel, op: ir.Operation) -> None:
         def emit(index: Index, carry: Values | None) -> Values:
             values = [nest.dense(source, index) for source in sources]
             if index.axis == axis:
-                values = _scan_lanes(kernel, combine, values, index.count, reverse)
+                values = _scan_lanes(kernel, combine, values, index.valid, reverse)
             values = values if carry is None else combine(carry, values)
             for target, value in zip(targets, values, strict=True):
                 kernel.scratch.write(target, index, Varying(value))
             if index.axis != axis:
                 return values
-            return [code.shuffle(v, v, [0 if reverse else index.count - 1] * index.width) for v in values]
+            return [code.shuffle(v, v, [0 if reverse else index.valid - 1] * index.width) for v in values]
 
         def run(row: Index) -> None:
             # The odd piece comes first in the direction of the scan, where it needs no carry.
