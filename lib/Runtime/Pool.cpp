@@ -1,5 +1,7 @@
 #include "tegula/Runtime/Pool.h"
 
+#include "OpenMP.h"
+
 #include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -116,6 +118,18 @@ int64_t nextBatchLimit(int64_t ran, Clock::duration took) {
                              ran * 8);
 }
 
+void help(Job &job) {
+  void *memory = scratch.prepare(job.kernel.scratchBytes);
+  if (!memory)
+    return;
+  auto before = Clock::now();
+  for (int64_t limit = 1, ran; (ran = job.runBatch(limit, memory, true));) {
+    auto now = Clock::now();
+    limit = nextBatchLimit(ran, now - before);
+    before = now;
+  }
+}
+
 class Pool {
 public:
   /// The pool of this process. A forked child has none of its parent's threads, so it gets a new
@@ -196,18 +210,6 @@ private:
     }
   }
 
-  static void help(Job &job) {
-    void *memory = scratch.prepare(job.kernel.scratchBytes);
-    if (!memory)
-      return;
-    auto before = Clock::now();
-    for (int64_t limit = 1, ran; (ran = job.runBatch(limit, memory, true));) {
-      auto now = Clock::now();
-      limit = nextBatchLimit(ran, now - before);
-      before = now;
-    }
-  }
-
   std::atomic<bool> taken = false, callerSleeps = false;
   std::atomic<Job *> current = nullptr;
   std::atomic<uint64_t> generation = 0;
@@ -224,6 +226,66 @@ std::atomic<int64_t> &lastProgramTime(TegulaKernel entry) {
   return slots[reinterpret_cast<uintptr_t>(entry) * 0x9E3779B97F4A7C15 >> 56];
 }
 
+/// The launching thread's part of a job. It decides when to share, and watches for Ctrl-C.
+class Leader {
+public:
+  Leader(Job &job, bool (*interrupted)(), void *memory)
+      : job(job), interrupted(interrupted), memory(memory) {}
+
+  void run() {
+    bool pooled = false;
+    do {
+      int64_t left = job.programs - job.next.load();
+      bool isShort = perProgram > 0 && left <= kWorthSharing / 1ns / perProgram;
+      if (!shared && !isShort && job.threads > 1 && left > 1) {
+        shared = true;
+        if (!runOnOpenMPTeam(joinTeam, this, job.threads))
+          shared = pooled = Pool::get().tryShare(job);
+      }
+    } while (runBatch());
+    lastProgramTime(job.kernel.entry).store(perProgram, std::memory_order_relaxed);
+    if (pooled)
+      Pool::get().finish();
+  }
+
+private:
+  static void joinTeam(void *data) {
+    auto &leader = *static_cast<Leader *>(data);
+    if (std::this_thread::get_id() != leader.thread)
+      return help(leader.job);
+    while (leader.runBatch())
+      ;
+  }
+
+  bool runBatch() {
+    int64_t ran = job.runBatch(limit, memory, shared);
+    if (!ran)
+      return false;
+    auto now = Clock::now();
+    limit = nextBatchLimit(ran, now - before);
+    perProgram = std::max<int64_t>(1, (now - start) / 1ns / (done += ran));
+    before = now;
+    if (interrupted && now - asked > kInterruptPeriod) {
+      asked = now;
+      if (interrupted())
+        job.stop(Outcome::Interrupted);
+      // A signal handler may have launched a kernel, and moved this thread's scratch.
+      if (!(memory = scratch.prepare(job.kernel.scratchBytes)))
+        job.stop(Outcome::OutOfMemory);
+    }
+    return true;
+  }
+
+  Job &job;
+  bool (*interrupted)();
+  void *memory;
+  std::thread::id thread = std::this_thread::get_id();
+  bool shared = false;
+  int64_t perProgram = lastProgramTime(job.kernel.entry).load(std::memory_order_relaxed);
+  int64_t limit = 1, done = 0;
+  Clock::time_point start = Clock::now(), before = start, asked = start;
+};
+
 } // namespace
 
 Outcome runGrid(const CpuKernel &kernel, const uint64_t *arguments, const int32_t *grid,
@@ -239,30 +301,7 @@ Outcome runGrid(const CpuKernel &kernel, const uint64_t *arguments, const int32_
                                                                      : Outcome::Done;
 
   Job job{kernel, arguments, grid, programs, std::max(threads, 1), fault};
-  auto &history = lastProgramTime(kernel.entry);
-  int64_t perProgram = history.load(std::memory_order_relaxed), limit = 1, mine = 0;
-  auto start = Clock::now(), before = start, asked = start;
-  bool shared = false;
-  for (int64_t left = programs; left > 0; left = programs - job.next.load()) {
-    bool isShort = perProgram > 0 && left <= kWorthSharing / 1ns / perProgram;
-    if (!shared && !isShort && threads > 1 && left > 1)
-      shared = Pool::get().tryShare(job);
-    int64_t ran = job.runBatch(limit, memory, shared);
-    if (!ran)
-      break;
-    auto now = Clock::now();
-    limit = nextBatchLimit(ran, now - before);
-    perProgram = std::max<int64_t>(1, (now - start) / 1ns / (mine += ran));
-    before = now;
-    if (interrupted && now - asked > kInterruptPeriod) {
-      asked = now;
-      if (interrupted())
-        job.stop(Outcome::Interrupted);
-    }
-  }
-  history.store(perProgram, std::memory_order_relaxed);
-  if (shared)
-    Pool::get().finish();
+  Leader(job, interrupted, memory).run();
   return job.outcome.load();
 }
 

@@ -62,3 +62,40 @@ def test_default_thread_count_follows_affinity():
         "from tegula._native import _runtime; print(_runtime.default_thread_count())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "1"
+
+
+BESIDE_PYTORCH = """
+import os, signal, sys
+import torch
+
+def threads():
+    return len(os.listdir("/proc/self/task"))
+
+def launch():
+    import numpy as np, tegula
+    from examples.add import add
+    tegula.settings.num_threads = 2
+    x = np.ones(1 << 20, np.float32)
+    add(x, x, x)
+    assert (x == 2).all()
+
+def launch_in_child():
+    if (child := os.fork()) == 0:
+        signal.alarm(120)
+        launch()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+torch.set_num_threads(2)
+torch.ones(1 << 22).sum()
+launch_in_child()  # Before Tegula is loaded, so no fork handler of ours has run.
+before = threads()
+launch()
+assert threads() == before, "a second pool was started"
+launch_in_child()
+"""
+
+
+@pytest.mark.slow
+def test_shares_the_threads_of_pytorch_but_not_after_fork(request):
+    subprocess.run([sys.executable, "-c", BESIDE_PYTORCH], check=True, cwd=request.config.rootpath)
