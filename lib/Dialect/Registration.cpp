@@ -1,6 +1,6 @@
 #include "tegula/Dialect/Registration.h"
 
-#include "tegula/Dialect/Tile/Tile.h"
+#include "tegula/Dialect/TileGPU/TileGPU.h"
 
 #include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
@@ -16,7 +16,7 @@ void registerDialects(void *opaqueContext) {
   mlir::registerBuiltinDialectTranslation(context);
   mlir::registerLLVMDialectTranslation(context);
   mlir::registerNVVMDialectTranslation(context);
-  context.loadDialect<tile::TileDialect>();
+  context.loadDialect<tile::TileDialect, tilegpu::TileGPUDialect>();
 }
 
 std::string translateToLLVM(void *module) {

@@ -19,9 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def known_passes() -> dict[str, Callable[[Any], object]]:
+    from tegula.backends.nvidia.passes import PASSES as NVIDIA_PASSES
     from tegula.passes import PASSES
 
-    return dict(PASSES)
+    return PASSES | NVIDIA_PASSES
 
 
 def optimise(text: str, names: list[str], locations: bool = False) -> str:

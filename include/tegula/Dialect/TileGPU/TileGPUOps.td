@@ -1,0 +1,216 @@
+#ifndef TEGULA_DIALECT_TILEGPU_TILEGPUOPS_TD
+#define TEGULA_DIALECT_TILEGPU_TILEGPUOPS_TD
+
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+include "tegula/Dialect/Tile/TileBase.td"
+
+def TileGPU_Dialect : Dialect {
+  let name = "tilegpu";
+  let cppNamespace = "::tegula::tilegpu";
+  let summary = "Tiles spread over the threads and shared memory of an NVIDIA block";
+  let description = [{
+    It adds to the tile dialect, whose ops stay. Layouts are linear maps over GF(2) onto the
+    power-of-two cover of a tile: each input bit has a basis, which is one coordinate per axis, and
+    an input maps to the XOR of its set bits' bases.
+
+    The module says what it is compiled for: `tilegpu.sm`, `tilegpu.num_warps`, `tilegpu.num_stages`.
+    It gathers missed fast paths in `tilegpu.remarks`. Passes leave these on ops:
+      - `tilegpu.run = [axis, n]`: a global access may move n elements along that axis at once.
+      - `tilegpu.offset`: where a buffer, or an op's scratch space, lies in shared memory.
+  }];
+  let dependentDialects = ["::tegula::tile::TileDialect"];
+  let useDefaultAttributePrinterParser = 1;
+  let useDefaultTypePrinterParser = 1;
+}
+
+def TileGPU_LinearAttr : AttrDef<TileGPU_Dialect, "Linear"> {
+  let mnemonic = "linear";
+  let summary = "which element each register of each thread holds; a zero basis repeats elements";
+  let parameters = (ins "::mlir::ArrayAttr":$registers, "::mlir::ArrayAttr":$lanes, "::mlir::ArrayAttr":$warps);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+}
+
+def TileGPU_SharedAttr : AttrDef<TileGPU_Dialect, "Shared"> {
+  let mnemonic = "shared";
+  let summary = "which element lies at each offset of a buffer";
+  let parameters = (ins "::mlir::ArrayAttr":$offsets);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+}
+
+def TileGPU_BufferType : TypeDef<TileGPU_Dialect, "Buffer"> {
+  let mnemonic = "buffer";
+  let summary = "a tile in shared memory, padded with zeros to its cover";
+  let parameters = (ins "::mlir::RankedTensorType":$tile);
+  let assemblyFormat = "`<` $tile `>`";
+  let genVerifyDecl = 1;
+}
+
+class TileGPU_Op<string mnemonic, list<Trait> traits = []> : Op<TileGPU_Dialect, mnemonic, traits>;
+
+def TileGPU_Reads : MemoryEffects<[MemRead]>;
+def TileGPU_Ordered : MemoryEffects<[MemRead, MemWrite]>;
+def TileGPU_Count : ConfinedAttr<I64Attr, [IntNonNegative]>;
+def TileGPU_Numbers : Tile_TileOf<[Tile_Number]>;
+
+//===-- Layouts and shared memory ---------------------------------------------------------------===//
+
+def TileGPU_ConvertOp : TileGPU_Op<"convert", [Pure]> {
+  let summary = "the same tile in another layout";
+  let arguments = (ins Tile_Tile:$source);
+  let results = (outs Tile_Tile:$result);
+  let assemblyFormat = "$source attr-dict `:` type($source) `->` type($result)";
+  let hasVerifier = 1;
+}
+
+def TileGPU_AllocOp : TileGPU_Op<"alloc"> {
+  let summary = "a ring of `slots` buffers, which lives until its last use";
+  let arguments = (ins ConfinedAttr<I64Attr, [IntPositive]>:$slots);
+  let results = (outs Res<TileGPU_BufferType, "", [MemAlloc]>:$result);
+  let assemblyFormat = "$slots attr-dict `:` qualified(type($result))";
+}
+
+def TileGPU_SlotOp : TileGPU_Op<"slot", [Pure, AllTypesMatch<["ring", "result"]>]> {
+  let summary = "one buffer of a ring";
+  let arguments = (ins TileGPU_BufferType:$ring, I32:$index);
+  let results = (outs TileGPU_BufferType:$result);
+  let assemblyFormat = "$ring `[` $index `]` attr-dict `:` qualified(type($result))";
+}
+
+def TileGPU_TransposeOp : TileGPU_Op<"transpose", [Pure]> {
+  let summary = "the same memory, with the last two axes swapped";
+  let arguments = (ins TileGPU_BufferType:$source);
+  let results = (outs TileGPU_BufferType:$result);
+  let assemblyFormat = "$source attr-dict `:` qualified(type($source)) `->` qualified(type($result))";
+  let hasVerifier = 1;
+}
+
+def TileGPU_WriteOp : TileGPU_Op<"write", [TileGPU_Ordered]> {
+  let summary = "fills a buffer from registers";
+  let arguments = (ins TileGPU_BufferType:$buffer, TileGPU_Numbers:$value);
+  let assemblyFormat = "$buffer `,` $value attr-dict `:` qualified(type($buffer)) `,` type($value)";
+  let hasVerifier = 1;
+}
+
+def TileGPU_ReadOp : TileGPU_Op<"read", [TileGPU_Reads]> {
+  let summary = "the part of a buffer that starts at `origin`, a multiple of the result's cover";
+  let arguments = (ins TileGPU_BufferType:$buffer, DenseI64ArrayAttr:$origin);
+  let results = (outs TileGPU_Numbers:$result);
+  let assemblyFormat = "$buffer $origin attr-dict `:` qualified(type($buffer)) `->` type($result)";
+  let hasVerifier = 1;
+}
+
+def TileGPU_SyncOp : TileGPU_Op<"sync", [TileGPU_Ordered]> {
+  let summary = "a barrier of the block; `fence` first shows earlier writes to wgmma and TMA";
+  let arguments = (ins OptionalAttr<Tile_Keyword<["shared", "all"]>>:$fence);
+  let assemblyFormat = "attr-dict";
+}
+
+//===-- Asynchronous copies ---------------------------------------------------------------------===//
+
+def TileGPU_CopyOp : TileGPU_Op<"copy", [TileGPU_Ordered,
+    TypesMatchWith<"mask has the shape of pointer", "pointer", "mask", "::tegula::tile::maskFor($_self)">]> {
+  let summary = "starts to fill a buffer from global memory, with zeros where the mask is false";
+  let arguments = (ins Tile_TileOf<[Tile_PointerType]>:$pointer, Tile_TileOf<[I1]>:$mask,
+                       TileGPU_BufferType:$buffer);
+  let assemblyFormat = "$pointer `if` $mask `to` $buffer attr-dict `:` type($pointer) `,` qualified(type($buffer))";
+  let hasVerifier = 1;
+}
+
+def TileGPU_CommitOp : TileGPU_Op<"commit", [TileGPU_Ordered]> {
+  let summary = "closes a group of copies";
+  let assemblyFormat = "attr-dict";
+}
+
+def TileGPU_WaitCopiesOp : TileGPU_Op<"wait_copies", [TileGPU_Ordered]> {
+  let summary = "waits until at most `pending` groups of copies into `buffers` are unfinished";
+  let arguments = (ins TileGPU_Count:$pending, Variadic<TileGPU_BufferType>:$buffers);
+  let assemblyFormat = "$pending `,` $buffers attr-dict `:` type($buffers)";
+}
+
+//===-- The tensor memory accelerator -----------------------------------------------------------===//
+
+def TileGPU_TensorMapOp : TileGPU_Op<"tensor_map", [TileGPU_Ordered]> {
+  let summary = "the address of a view's tensor map, for boxes whose rows have `width` bytes";
+  let arguments = (ins Tile_ViewType:$view, I64Attr:$width, Tile_Keyword<["zero", "nan"]>:$padding);
+  let results = (outs I64:$result);
+  let assemblyFormat = "$view attr-dict `:` qualified(type($view))";
+  let hasVerifier = 1;
+}
+
+def TileGPU_TMALoadOp : TileGPU_Op<"tma_load", [TileGPU_Ordered]> {
+  let summary = "if `enabled`, starts to fill a buffer, and arrives on `mbarrier` when it is full";
+  let arguments = (ins I64:$map, TileGPU_BufferType:$buffer, TileGPU_BufferType:$mbarrier, I1:$enabled,
+                       Variadic<I32>:$offsets);
+  let assemblyFormat = [{
+    $map `[` $offsets `]` `if` $enabled `to` $buffer `,` $mbarrier attr-dict `:`
+    qualified(type($buffer)) `,` qualified(type($mbarrier))
+  }];
+  let hasVerifier = 1;
+}
+
+def TileGPU_TMAStoreOp : TileGPU_Op<"tma_store", [TileGPU_Ordered]> {
+  let summary = "starts to write a buffer to global memory";
+  let arguments = (ins I64:$map, TileGPU_BufferType:$buffer, Variadic<I32>:$offsets);
+  let assemblyFormat = "$map `[` $offsets `]` `,` $buffer attr-dict `:` qualified(type($buffer))";
+  let hasVerifier = 1;
+}
+
+def TileGPU_WaitStoresOp : TileGPU_Op<"wait_stores", [TileGPU_Ordered]> {
+  let summary = "waits until every `tma_store` has read its buffer, and if `written`, has finished";
+  let arguments = (ins BoolAttr:$written);
+  let assemblyFormat = "attr-dict";
+}
+
+def TileGPU_MBarrierInitOp : TileGPU_Op<"mbarrier_init", [TileGPU_Ordered]> {
+  let summary = "sets up a ring of mbarriers whose phases each take `arrivals` loads";
+  let arguments = (ins TileGPU_BufferType:$ring, ConfinedAttr<I64Attr, [IntPositive]>:$arrivals);
+  let assemblyFormat = "$ring `,` $arrivals attr-dict `:` qualified(type($ring))";
+}
+
+def TileGPU_MBarrierWaitOp : TileGPU_Op<"mbarrier_wait", [TileGPU_Ordered]> {
+  let summary = "waits until the phase of this parity is complete";
+  let arguments = (ins TileGPU_BufferType:$mbarrier, I32:$parity);
+  let assemblyFormat = "$mbarrier `,` $parity attr-dict `:` qualified(type($mbarrier))";
+}
+
+def TileGPU_MBarrierDropOp : TileGPU_Op<"mbarrier_drop", [TileGPU_Ordered]> {
+  let summary = "invalidates a ring of mbarriers, so that its memory may be reused";
+  let arguments = (ins TileGPU_BufferType:$ring);
+  let assemblyFormat = "$ring attr-dict `:` qualified(type($ring))";
+}
+
+//===-- Matrix products -------------------------------------------------------------------------===//
+
+class TileGPU_ProductOp<string mnemonic, Trait effects, Type a, Type b, dag attributes = (ins)>
+    : TileGPU_Op<mnemonic, [effects, AllTypesMatch<["accumulator", "result"]>]> {
+  let arguments = !con((ins a:$a, b:$b, TileGPU_Numbers:$accumulator), attributes);
+  let results = (outs TileGPU_Numbers:$result);
+  let assemblyFormat = "operands attr-dict `:` qualified(type($a)) `,` qualified(type($b)) `->` type($result)";
+  let hasVerifier = 1;
+}
+
+def TileGPU_FMAOp : TileGPU_ProductOp<"fma", TileGPU_Reads, TileGPU_BufferType, TileGPU_BufferType> {
+  let summary = "accumulator + a @ b, without tensor cores";
+}
+
+def TileGPU_MMAOp : TileGPU_ProductOp<"mma", Pure, TileGPU_Numbers, TileGPU_Numbers,
+                                      (ins DenseI64ArrayAttr:$warps)> {
+  let summary = "accumulator + a @ b by `mma.sync`, with this many warps along each axis of the result";
+}
+
+def TileGPU_WGMMAOp : TileGPU_ProductOp<"wgmma", TileGPU_Ordered, AnyTypeOf<[TileGPU_Numbers, TileGPU_BufferType]>,
+                                        TileGPU_BufferType, (ins DenseI64ArrayAttr:$warps)> {
+  let summary = "starts accumulator + a @ b as one group; only `wgmma` and `wait_products` may take the result";
+}
+
+def TileGPU_WaitProductsOp : TileGPU_Op<"wait_products", [TileGPU_Ordered, AllTypesMatch<["value", "result"]>]> {
+  let summary = "`value`, once at most `pending` groups of wgmma, which read `buffers`, are unfinished";
+  let arguments = (ins TileGPU_Count:$pending, TileGPU_Numbers:$value, Variadic<TileGPU_BufferType>:$buffers);
+  let results = (outs TileGPU_Numbers:$result);
+  let assemblyFormat = "$pending `,` $value attr-dict `:` type($value) (`reading` $buffers^ `:` type($buffers))?";
+}
+
+#endif

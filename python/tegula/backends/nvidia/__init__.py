@@ -1,0 +1,72 @@
+"""The NVIDIA back end. Importing it loads neither MLIR nor CUDA."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tegula.backends.interface import Artifact, Backend, Launcher, Metadata, Options, Stage
+from tegula.backends.nvidia import toolchain
+from tegula.backends.nvidia.architectures import architecture_named
+from tegula.errors import SettingError, ToolchainError
+
+
+class NvidiaBackend(Backend):
+    def __init__(self, architecture: str) -> None:
+        self._architecture = architecture_named(architecture)
+        self.target = f"cuda:sm_{self._architecture.sm}"
+
+    def fingerprint(self, options: Options) -> str:
+        if options.num_ctas > 1:
+            # Python shows a warning with one text and place only once.
+            warnings.warn("num_ctas above 1 is ignored: each program runs as one block", stacklevel=1)
+        digests = []
+        for name, path in options.extern_libs:
+            try:
+                digests.append(hashlib.sha256(Path(path).read_bytes()).hexdigest())
+            except OSError as error:
+                raise SettingError(f"the library {name!r} of extern_libs cannot be read: {error}") from None
+        return " ".join([f"ptxas {toolchain.version('ptxas')}", *digests])
+
+    def stages(self) -> dict[str, Stage]:
+        def stage(name: str) -> Stage:
+            def run(artifact: Artifact, metadata: Metadata) -> Artifact:
+                from tegula.backends.nvidia import stages
+
+                return getattr(stages, f"make_{name}")(self._architecture, artifact, metadata)
+
+            return run
+
+        return {name: stage(name) for name in ("tilegpu", "llvm", "ptx", "cubin")}
+
+    def load(self, metadata: Metadata, artifacts: Mapping[str, str | bytes]) -> Launcher:
+        from tegula.backends.nvidia.launcher import create_launcher
+
+        return create_launcher(metadata, artifacts)
+
+    def derived(self) -> dict[str, Callable[[Mapping[str, Any]], str]]:
+        return {
+            "sass": lambda artifacts: toolchain.disassemble(artifacts["cubin"], "-c"),
+            "sass_cfg": lambda artifacts: toolchain.disassemble(artifacts["cubin"], "-cfg"),
+        }
+
+    def toolchain(self) -> dict[str, str]:
+        found = {}
+        for name in ("ptxas", "nvdisasm", "libdevice"):
+            try:
+                is_library = name == "libdevice"
+                found[name] = (
+                    toolchain.libdevice()
+                    if is_library
+                    else f"{toolchain.version(name)} at {toolchain.program(name)}"
+                )
+            except ToolchainError as error:
+                found[name] = str(error)
+        return found
+
+
+def create_backend(architecture: str) -> Backend:
+    return NvidiaBackend(architecture)

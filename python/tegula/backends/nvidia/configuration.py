@@ -1,0 +1,52 @@
+"""What a module is compiled for. It lives in the module, so that `tegula opt` can run any pass alone."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tegula import ir
+from tegula.backends.nvidia.architectures import Architecture, architecture_named
+
+RUN = "tilegpu.run"
+OFFSET = "tilegpu.offset"
+_REMARKS = "tilegpu.remarks"
+
+
+class Configuration(NamedTuple):
+    architecture: Architecture
+    num_warps: int
+    num_stages: int
+
+    def attach(self, module: ir.Module) -> None:
+        for name, value in (("sm", self.architecture.sm), ("num_warps", self[1]), ("num_stages", self[2])):
+            set_attribute(module.operation, f"tilegpu.{name}", value)
+
+
+def configuration_of(module: ir.Module) -> Configuration:
+    sm, num_warps, num_stages = (
+        ir.attribute_of(module.operation, f"tilegpu.{name}", default)
+        for name, default in (("sm", 80), ("num_warps", 4), ("num_stages", 3))
+    )
+    return Configuration(architecture_named(f"sm_{sm}"), num_warps, num_stages)
+
+
+def set_attribute(op: ir.Operation, name: str, value: object) -> None:
+    op.attributes[name] = ir.attribute(value)
+
+
+def remark(op: ir.Operation, kind: str, reason: str) -> None:
+    """Notes a missed fast path, for `tegula explain`. The module keeps it, since `op` may not last."""
+    file, line = ir.source_line(op.operation)
+    module = op.operation
+    while module.parent is not None:
+        module = module.parent
+    fields = {"file": file, "line": line, "kind": kind, "reason": reason}
+    entry = ir.mlir.DictAttr.get({name: ir.attribute(value) for name, value in fields.items()})
+    earlier = list(ir.attribute_of(module, _REMARKS, ()))
+    if entry not in earlier:
+        set_attribute(module, _REMARKS, ir.mlir.ArrayAttr.get([*earlier, entry]))
+
+
+def remarks_in(module: ir.Module) -> list[dict[str, object]]:
+    entries = ir.attribute_of(module.operation, _REMARKS, ())
+    return [{name: entry[name].value for name in ("file", "line", "kind", "reason")} for entry in entries]

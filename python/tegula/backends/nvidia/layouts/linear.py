@@ -1,0 +1,175 @@
+"""The two kinds of linear layout.
+
+Both work on a tile's *cover*, which rounds each axis up to a power of two. An element's *position* is
+its row-major index there, so each axis owns a range of the position's bits: in a 16x48 tile, bits 0 to
+5 are the column and bits 6 to 9 the row. A basis is a position.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+Shape = tuple[int, ...]
+LANE_BITS = 5
+
+
+def cover(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def log2(power: int) -> int:
+    return power.bit_length() - 1
+
+
+def bits_of(mask: int) -> list[int]:
+    """The powers of two in `mask`, from the lowest."""
+    return [1 << i for i in range(mask.bit_length()) if mask >> i & 1]
+
+
+def span(bases: Iterable[int]) -> list[int]:
+    """Every XOR of the bases; the first basis varies fastest."""
+    points = [0]
+    for basis in bases:
+        points += [point ^ basis for point in points]
+    return points
+
+
+def union(masks: Iterable[int]) -> int:
+    return functools.reduce(int.__or__, masks, 0)
+
+
+class Positions:
+    """Converts between the coordinates and positions of one shape."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.covers = tuple(map(cover, shape))
+        self.shifts = tuple(sum(map(log2, self.covers[axis + 1 :])) for axis in range(len(shape)))
+        self.masks = tuple((size - 1) << shift for size, shift in zip(self.covers, self.shifts, strict=True))
+        self.count = union(self.masks) + 1
+        self.padded_axes = tuple(axis for axis, size in enumerate(shape) if size != self.covers[axis])
+
+    def of(self, coordinates: Sequence[int]) -> int:
+        return sum(c << shift for c, shift in zip(coordinates, self.shifts, strict=True))
+
+    def coordinate(self, position: int, axis: int) -> int:
+        return (position & self.masks[axis]) >> self.shifts[axis]
+
+    def coordinates(self, position: int) -> list[int]:
+        return [self.coordinate(position, axis) for axis in range(len(self.shape))]
+
+    def step(self, axis: int, distance: int) -> int:
+        """The basis that moves along an axis; zero if that leaves the cover."""
+        return (distance << self.shifts[axis]) & self.masks[axis]
+
+    def bits(self, axis: int) -> list[int]:
+        return bits_of(self.masks[axis])
+
+    def is_inside(self, position: int) -> bool:
+        return all(self.coordinate(position, axis) < self.shape[axis] for axis in self.padded_axes)
+
+
+@functools.lru_cache(maxsize=4096)
+def positions(shape: Shape) -> Positions:
+    return Positions(shape)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tile in registers. A thread's element is at `thread's part | register`.
+
+    Each bit of the thread's number moves one bit of the position, or none, in which case threads hold
+    copies. The remaining bits name the register.
+    """
+
+    shape: Shape
+    threads: tuple[int, ...]
+    """A basis for each lane bit, then for each warp bit."""
+    absent: int = 0
+    """Bits that are always zero, in the partial results of a reduction."""
+
+    @functools.cached_property
+    def positions(self) -> Positions:
+        return positions(self.shape)
+
+    @functools.cached_property
+    def thread_mask(self) -> int:
+        return union(self.threads)
+
+    @functools.cached_property
+    def register_mask(self) -> int:
+        return (self.positions.count - 1) & ~self.thread_mask & ~self.absent
+
+    @functools.cached_property
+    def registers(self) -> list[int]:
+        """Those that hold a real element in some thread."""
+        every = span(bits_of(self.register_mask))
+        return [r for r in every if self.positions.is_inside(r)] if self.positions.padded_axes else every
+
+    @property
+    def copy_mask(self) -> int:
+        """The bits of a thread's number that lead to the same elements."""
+        return sum(1 << bit for bit, basis in enumerate(self.threads) if not basis)
+
+    def run(self, axis: int, limit: int) -> int:
+        """How many neighbours along an axis one thread holds, up to `limit`."""
+        length = 1
+        while length < limit and self.positions.step(axis, length) & self.register_mask:
+            length *= 2
+        return length
+
+    def without(self, bits: int) -> Layout:
+        """What is left once the elements that differ only in these bits are combined."""
+        return self.gathered(bits, absent=bits)
+
+    def gathered(self, bits: int, absent: int = 0) -> Layout:
+        """With these bits moved from threads to registers."""
+        return Layout(self.shape, tuple(basis & ~bits for basis in self.threads), self.absent | absent)
+
+    def mapped(self, shape: Shape, move: Callable[[int], int]) -> Layout:
+        return Layout(shape, tuple(basis and move(basis) for basis in self.threads))
+
+
+@dataclass(frozen=True)
+class SharedLayout:
+    """A tile in shared memory."""
+
+    shape: Shape
+    offsets: tuple[int, ...]
+    """The offset, in elements, that each bit of a position contributes."""
+
+    def offset(self, position: int) -> int:
+        total = 0
+        while position:
+            low = position & -position
+            total ^= self.offsets[low.bit_length() - 1]
+            position ^= low
+        return total
+
+    def part(self, shape: Shape) -> SharedLayout:
+        """The layout of the corner that has this shape."""
+        whole, bits = positions(self.shape), positions(shape).bits
+        kept = (bit for axis in reversed(range(len(shape))) for bit in whole.bits(axis)[: len(bits(axis))])
+        return SharedLayout(shape, tuple(map(self.offset, kept)))
+
+    def transposed(self) -> SharedLayout:
+        *batch, rows, columns = self.shape
+        low, both = log2(cover(columns)), log2(cover(columns) * cover(rows))
+        return SharedLayout(
+            (*batch, columns, rows), self.offsets[low:both] + self.offsets[:low] + self.offsets[both:]
+        )
+
+
+def invert(bases: Sequence[int]) -> tuple[int, ...]:
+    """The inverse of a bijection that is given by where it sends each bit."""
+    rows = [(basis, 1 << bit) for bit, basis in enumerate(bases)]
+    for bit in range(len(rows)):
+        pivot = next(i for i in range(bit, len(rows)) if rows[i][0] >> bit & 1)
+        rows[bit], rows[pivot] = rows[pivot], rows[bit]
+        image, source = rows[bit]
+        rows = [
+            (a ^ image, b ^ source) if i != bit and a >> bit & 1 else (a, b) for i, (a, b) in enumerate(rows)
+        ]
+    return tuple(source for _, source in rows)

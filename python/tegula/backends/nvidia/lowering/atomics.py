@@ -1,0 +1,133 @@
+"""Atomics. Of the threads that hold copies of a lane, one applies it and then shares the old value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tegula import ir
+from tegula.backends.nvidia.lowering.accesses import is_active
+from tegula.backends.nvidia.lowering.casts import convert_float
+from tegula.backends.nvidia.lowering.emitter import Reg
+from tegula.backends.nvidia.lowering.kernel import Kernel, Rule, Tile, split_address
+from tegula.backends.nvidia.lowering.scalars import word_form
+from tegula.backends.nvidia.lowering.transfers import from_owners
+from tegula.backends.nvidia.passes.rewriting import is_used, mask_of
+
+_INTEGER_OPCODES = {
+    **{"add": "add.u", "max": "max.s", "min": "min.s", "umax": "max.u", "umin": "min.u"},
+    **{"and": "and.b", "or": "or.b", "xor": "xor.b", "xchg": "exch.b"},
+}
+_EXTREMES = {"max": "smax", "min": "smin", "umax": "umax", "umin": "umin", "fmax": "maxnum", "fmin": "minnum"}
+
+
+class _Atomic:
+    def __init__(self, kernel: Kernel, op: ir.Operation) -> None:
+        self._kernel, self._code, self._op = kernel, kernel.code, op
+        self._element = ir.pointee_of(ir.element_of(op.operands[0]))
+        self._width = ir.bit_width(self._element)
+        self._type = "i8" if self._width == 8 else self._element
+        self._ordering, self._scope = ir.attribute_of(op, "ordering"), ir.attribute_of(op, "scope")
+        self._space = f"{self._ordering}.{self._scope}.global"
+
+    def _issue(self, opcode: str, pointer: Reg, active: Reg, *values: Reg, returns: bool = True) -> Reg:
+        code, (_, words) = self._code, word_form(self._type, 1)
+        base, address = split_address(pointer, int(returns))
+        operands = ["$0"] * returns + [address] + [f"${i + 1 + returns}" for i in range(len(values))]
+        inputs = [code.to_words([value])[0] for value in values]
+        zero = [code.constant(0, words[0])] * returns
+        old = self._kernel.guarded(
+            active, f"{opcode} {', '.join(operands)};", words * returns, base, *inputs, otherwise=zero
+        )
+        return code.from_words(old, self._type, 1)[0] if returns else code.constant(0, self._type)
+
+    def load(self, pointer: Reg, active: Reg) -> Reg:
+        return self._issue(f"ld.{self._space}.b{self._width}", pointer, active)
+
+    def store(self, pointer: Reg, active: Reg, value: Reg) -> Reg:
+        return self._issue(f"st.{self._space}.b{self._width}", pointer, active, value, returns=False)
+
+    def cas(self, pointer: Reg, active: Reg, expected: Reg, value: Reg) -> Reg:
+        if self._width > 8:
+            return self._issue(f"atom.{self._space}.cas.b{self._width}", pointer, active, expected, value)
+        return self._retry(
+            pointer,
+            active,
+            lambda old: self._code.select(self._code.compare("eq", old, expected), value, old),
+        )
+
+    def rmw(self, pointer: Reg, active: Reg, value: Reg) -> Reg:
+        kind = ir.attribute_of(self._op, "kind")
+        if kind in _INTEGER_OPCODES and self._width >= 32:
+            operation = f"{_INTEGER_OPCODES[kind]}{self._width}"
+        elif (
+            kind == "fadd"
+            and self._width > 8
+            and (self._element != "bf16" or self._kernel.architecture.sm >= 90)
+        ):
+            operation = f"add{'.noftz' if self._width == 16 else ''}.{self._element}"
+        else:
+            return self._retry(pointer, active, lambda old: self._combine(kind, old, value))
+        returns = is_used(self._op) or kind == "xchg" or self._ordering.startswith("acq")
+        return self._issue(
+            f"{'atom' if returns else 'red'}.{self._space}.{operation}",
+            pointer,
+            active,
+            value,
+            returns=returns,
+        )
+
+    def _combine(self, kind: str, old: Reg, value: Reg) -> Reg:
+        code = self._code
+        if kind == "xchg":
+            return value
+        if not kind.startswith("f"):
+            if kind in _EXTREMES:
+                return code.intrinsic(_EXTREMES[kind], old, value)
+            return code.add(old, value) if kind == "add" else code.bitwise(kind, old, value)
+        wide = "f64" if self._width == 64 else "f32"
+        a, b = (convert_float(self._kernel, x, self._element, wide) for x in (old, value))
+        new = code.pure("llvm.fadd", wide, a, b) if kind == "fadd" else code.intrinsic(_EXTREMES[kind], a, b)
+        return convert_float(self._kernel, new, wide, self._element)
+
+    def _retry(self, pointer: Reg, active: Reg, change: Callable[[Reg], Reg]) -> Reg:
+        """A compare-and-swap loop. The narrowest swap has 16 bits, so a byte takes its neighbour along."""
+        code, bits = self._code, max(16, self._width)
+        word, cell = f"i{bits}", f"i{self._width}"
+        shift = code.constant(0, word)
+        if self._width == 8:
+            shift = code.mul(code.bitwise("and", code.resize(pointer, word), 1), 8)
+            pointer = code.bitwise("and", pointer, -2)
+
+        def part(whole: Reg) -> Reg:
+            return code.bitcast(code.resize(code.bitwise("lshr", whole, shift), cell), self._type)
+
+        def attempt(state: list[Reg]) -> tuple[Reg, list[Reg]]:
+            old = part(state[0])
+            difference = code.resize(code.bitwise("xor", code.bits(old), code.bits(change(old))), word)
+            new = code.bitwise("xor", state[0], code.bitwise("shl", difference, shift))
+            found = code.assembly(
+                f"atom.{self._space}.cas.b{bits} $0, [$1], $2, $3;", [word], pointer, state[0], new
+            )
+            return code.compare("ne", found[0], state[0]), found
+
+        def run() -> list[Reg]:
+            return code.repeat(
+                code.assembly(f"ld.relaxed.{self._scope}.global.b{bits} $0, [$1];", [word], pointer), attempt
+            )
+
+        return part(code.branch(active, run, lambda: [code.constant(0, word)])[0])
+
+
+def _atomic(kernel: Kernel, op: ir.Operation, pointer: Tile, *operands: Tile) -> Tile:
+    layout, mask = kernel.layout_of(op.operands[0]), None
+    if mask_of(op) is not None:
+        operands, mask = operands[:-1], operands[-1]
+    apply = getattr(_Atomic(kernel, op), op.name.removeprefix("tile.atomic_"))
+    old = {}
+    for register in layout.registers:
+        active = kernel.code.both(kernel.is_owner(layout), is_active(kernel, layout, register, mask))
+        old[register] = apply(pointer[register], active, *(tile[register] for tile in operands))
+    return from_owners(kernel, op, old)
+
+
+RULES: dict[str, Rule] = {f"tile.atomic_{name}": _atomic for name in ("rmw", "cas", "load", "store")}

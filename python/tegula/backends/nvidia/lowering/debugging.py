@@ -1,0 +1,116 @@
+"""Printing, assertions and the clock."""
+
+from __future__ import annotations
+
+import math
+
+from tegula import ir
+from tegula.backends.faults import register_site
+from tegula.backends.nvidia.lowering.emitter import Reg
+from tegula.backends.nvidia.lowering.kernel import Kernel, Rule, Tile
+from tegula.backends.nvidia.lowering.scalars import Scalars, width_of
+from tegula.backends.nvidia.lowering.shapes import row_major
+from tegula.backends.nvidia.lowering.transfers import from_owners
+
+
+def _program(kernel: Kernel) -> list[Reg]:
+    return [kernel.special(f"ctaid.{axis}") for axis in "xyz"]
+
+
+def _format(value: ir.Value, signed: bool, in_hex: bool) -> str:
+    element = ir.element_of(value)
+    if ir.is_pointer(element):
+        return "0x%llx"
+    if ir.is_float(element):
+        return "%a" if in_hex else "%f"
+    return f"0x%0{ir.bit_width(element) // 4}llx" if in_hex else "%lld" if signed else "%llu"
+
+
+def _argument(code: Scalars, x: Reg, form: str) -> Reg:
+    """Every argument takes 8 bytes."""
+    if x.type[0] != "i":
+        return x if x.type == "f64" else code.pure("llvm.fpext", "f64", x)
+    return code.resize(code.bits(x), "i64", signed=form == "%lld")
+
+
+def _print(kernel: Kernel, op: ir.Operation, *values: Tile) -> None:
+    code = kernel.code
+    layout = kernel.layout_of(op.operands[0]) if values else kernel.layout_of.scalar
+    forms = [
+        _format(*pair, ir.attribute_of(op, "hex"))
+        for pair in zip(op.operands, ir.attribute_of(op, "is_signed"), strict=True)
+    ]
+    index = f" idx ({', '.join(['%lld'] * len(layout.shape))})" if values else ""
+    prefix = ir.attribute_of(op, "prefix").replace("%", "%%").replace("\0", "")
+    text = kernel.text(f"pid (%lld, %lld, %lld){index} {prefix}{', '.join(forms)}\n")
+    slots = code.stack(3 + len(layout.shape) + len(values))
+
+    def show(register: int) -> None:
+        place = _program(kernel) + [
+            kernel.coordinate(layout, register, axis) for axis in range(len(layout.shape))
+        ]
+        arguments = [code.resize(x, "i64") for x in place]
+        arguments += [_argument(code, tile[register], form) for tile, form in zip(values, forms, strict=True)]
+        for position, argument in enumerate(arguments):
+            step = ("elem_type", "i64"), ("rawConstantIndices", f"array<i32: {position}>")
+            code.effect(
+                "llvm.store",
+                None,
+                argument,
+                code.pure("llvm.getelementptr", "!llvm.ptr", slots, attributes=step),
+            )
+        kernel.call("vprintf", "i32", text, slots, is_pure=False)
+
+    for register in layout.registers:
+        code.branch(
+            code.both(kernel.is_owner(layout), kernel.is_inside(layout, register)), lambda r=register: show(r)
+        )
+
+
+def _in_any_thread(code: Scalars, condition: Reg) -> Reg:
+    return code.assembly("bar.red.or.pred $0, 0, $1;", ["i1"], condition)[0]
+
+
+def _assert(kernel: Kernel, op: ir.Operation, holds: Tile, details: Tile | None = None) -> None:
+    """If any lane fails, the first one reports, and the whole program ends."""
+    code, layout, record = kernel.code, kernel.layout_of(op.operands[0]), kernel.hidden_parameters[-1]
+    site, count = register_site(kernel.metadata, op), math.prod(layout.shape)
+    failed, lane, detail = code.constant(0, "i1"), code.constant(0), code.constant(0, "i64")
+    for register in reversed(layout.registers):
+        fails = code.both(kernel.is_inside(layout, register), code.negate(holds[register]))
+        failed = code.bitwise("or", failed, fails)
+        lane = code.select(fails, kernel.flat_index(layout, register, row_major(layout.shape)), lane)
+        detail = code.select(fails, details[register], detail) if details else detail
+
+    def keep_lowest(state: list[Reg]) -> tuple[Reg, list[Reg]]:
+        bit, candidate = state
+        lower = code.both(candidate, code.compare("eq", code.bitwise("and", lane, bit), 0))
+        return code.compare("ugt", bit, 1), [
+            code.bitwise("lshr", bit, 1),
+            code.select(_in_any_thread(code, lower), lower, candidate),
+        ]
+
+    def report() -> None:
+        first = (
+            code.repeat([code.constant(1 << count.bit_length()), failed], keep_lowest)[1]
+            if count > 1
+            else failed
+        )
+        claim = f"atom.relaxed.gpu.global.cas.b64 $0, [$1], 0, {site};"
+        reports = code.both(first, kernel.is_owner(layout))
+        (earlier,) = kernel.guarded(reports, claim, ["i64"], record, otherwise=[code.constant(1, "i64")])
+        for position, field in enumerate([*_program(kernel), lane, detail], start=1):
+            wide = field if width_of(field.type) == 64 else code.resize(field, "i64")
+            kernel.guarded(
+                code.compare("eq", earlier, 0), f"st.global.b64 [$0+{8 * position}], $1;", [], record, wide
+            )
+        code.assembly("exit;", [])
+
+    code.branch(_in_any_thread(code, failed) if layout.thread_mask else failed, report)
+
+
+def _clock(kernel: Kernel, op: ir.Operation) -> Tile:
+    return from_owners(kernel, op, {0: kernel.code.assembly("mov.u64 $0, %globaltimer;", ["i64"])[0]})
+
+
+RULES: dict[str, Rule] = {"tile.print": _print, "tile.assert": _assert, "tile.clock": _clock}

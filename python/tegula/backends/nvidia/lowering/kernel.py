@@ -1,0 +1,217 @@
+"""The state of one kernel's lowering, which every rule receives."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tegula import ir
+from tegula.backends.interface import Metadata
+from tegula.backends.nvidia.configuration import OFFSET, configuration_of
+from tegula.backends.nvidia.layouts.encoding import LayoutReader
+from tegula.backends.nvidia.layouts.linear import Layout
+from tegula.backends.nvidia.lowering.emitter import Reg, call_attributes, quoted
+from tegula.backends.nvidia.lowering.scalars import Scalars, register_type, width_of
+from tegula.backends.nvidia.lowering.tensor_maps import TensorMaps
+from tegula.backends.nvidia.passes.rewriting import ops_named
+from tegula.errors import CompilationError
+
+Tile = dict[int, Reg]
+"""One thread's part of a value, by register. A scalar, or a buffer's address, is register 0."""
+Rule = Callable[..., Any]
+"""Takes the `Kernel`, the operation and its operands' tiles. Returns a tile, a list of them, or None."""
+
+_SHARED_SYMBOL = "tegula$shared"
+_TENSOR_MAP = "!llvm.ptr {llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : i64, nvvm.grid_constant}"
+
+
+def type_of(value: ir.Value) -> str:
+    return register_type(ir.element_of(value))
+
+
+class Kernel:
+    def __init__(self, module: ir.Module, metadata: Metadata, rules: Mapping[str, Rule]) -> None:
+        self.metadata = metadata
+        self.architecture, self.num_warps, _ = configuration_of(module)
+        self.layout_of = LayoutReader(self.num_warps)
+        self.tiles: dict[ir.Value, Tile] = {}
+        self._source, self._rules = ir.kernel_of(module), rules
+        self._declared: dict[str, str] = {}
+        self._locations: dict[Any, Any] = {}
+        self.tensor_maps = TensorMaps(self._source)
+        metadata.backend["tensor_maps"] = self.tensor_maps.passed
+        metadata.backend["scratch_bytes"] = self.tensor_maps.scratch_bytes
+
+        self._arguments = list(ir.body_of(self._source).arguments)
+        passed = [f"i{max(8, width_of(type_of(argument)))}" for argument in self._arguments]
+        passed += [_TENSOR_MAP] * len(self.tensor_maps.passed)
+        passed += ["i64"] * (
+            bool(self.tensor_maps.scratch_bytes) + bool(ops_named(self._source, "tile.assert"))
+        )
+        self._module, entry = self._skeleton(passed)
+        self.code = Scalars(entry, self._location(self._source))
+        self.parameters = [
+            self.code.argument(v, t.split()[0]) for v, t in zip(entry.arguments, passed, strict=True)
+        ]
+        self.hidden_parameters = self.parameters[len(self._arguments) :]
+
+    def _skeleton(self, parameters: list[str]) -> tuple[ir.Module, ir.Block]:
+        limit = self.metadata.options.maxnreg
+        attributes = f"nvvm.kernel, nvvm.reqntid = array<i32: {32 * self.num_warps}>"
+        attributes += f", nvvm.maxnreg = {limit} : i32" if limit else ""
+        signature = ", ".join(f"%p{i}: {each}" for i, each in enumerate(parameters))
+        module = ir.parse_module(f"""
+            llvm.func @{self.metadata.name}({signature}) attributes {{{attributes}}} {{ llvm.return }}
+            llvm.mlir.global external @{_SHARED_SYMBOL}() {{addr_space = 3 : i32, alignment = 1024 : i64}}
+                : !llvm.array<0 x i8>
+        """)
+        function = ir.kernel_of(module)
+        module.operation.location = function.location = self._location(self._source)
+        ir.terminator_of(ir.body_of(function)).erase()
+        return module, ir.body_of(function)
+
+    def lower(self) -> ir.Module:
+        code = self.code
+        for argument, passed in zip(self._arguments, self.parameters, strict=False):
+            type = type_of(argument)
+            self.tiles[argument] = {
+                0: code.compare("ne", passed, 0) if type == "i1" else code.bitcast(passed, type)
+            }
+        self.lower_block(ir.body_of(self._source))
+        code.effect("llvm.return", None)
+        for declaration in ir.operations_of(ir.parse_module("\n".join(self._declared.values())).body):
+            declaration.location = ir.mlir.Location.unknown()
+            self._module.body.append(declaration)
+        return self._module
+
+    def lower_block(self, block: ir.Block) -> list[Tile]:
+        """Returns what its terminator hands on."""
+        *ops, end = ir.operations_of(block)
+        for op in ops:
+            if (rule := self._rules.get(op.name)) is None:
+                file, line = ir.source_line(op)
+                raise CompilationError(f"{file}:{line}: the NVIDIA back end cannot compile {op.name}")
+            self.code.location = self._location(op)
+            made = rule(self, op, *(self.tiles[operand] for operand in op.operands))
+            self.tiles.update(zip(op.results, [made] if isinstance(made, dict) else made or (), strict=False))
+        return [self.tiles[operand] for operand in end.operands]
+
+    def _location(self, op: ir.Operation) -> Any:
+        location = op.location
+        if location not in self._locations:
+            file, line = ir.source_line(op)
+            # ptxas takes neither escapes nor anything but ASCII in a file's name.
+            self._locations[location] = ir.mlir.Location.file(re.sub(r'[^ -~]|["\\]', "_", file), line, 0)
+        return self._locations[location]
+
+    # Declarations.
+
+    def call(self, symbol: str, type: str, *operands: Reg, is_pure: bool = True) -> Reg:
+        name = "@" + quoted(symbol)
+        declaration = f"llvm.func {name}({', '.join(each.type for each in operands)}) -> {type}"
+        if self._declared.setdefault(symbol, declaration) != declaration:
+            raise CompilationError(f"the function {symbol} is called with two different signatures")
+        emit = self.code.pure if is_pure else self.code.effect
+        return emit(
+            "llvm.call", type, *operands, attributes=(("callee", name), *call_attributes(len(operands)))
+        )
+
+    def text(self, content: str) -> Reg:
+        """The generic address of a C string."""
+        name = f"tegula$text{len(self._declared)}"
+        self._declared[name] = (
+            f"llvm.mlir.global internal constant @{name}({quoted(content + chr(0))}) {{addr_space = 1 : i32}}"
+        )
+        address = self.code.pure(
+            "llvm.mlir.addressof", "!llvm.ptr<1>", attributes=(("global_name", f"@{name}"),)
+        )
+        return self.code.pure("llvm.addrspacecast", "!llvm.ptr", address)
+
+    # Where this thread is.
+
+    def special(self, name: str) -> Reg:
+        return self.code.pure(f"nvvm.read.ptx.sreg.{name}", "i32")
+
+    @functools.cached_property
+    def thread(self) -> Reg:
+        return self.special("tid.x")
+
+    def uniform_warp(self) -> Reg:
+        """The warp's number, by way of a shuffle, which lets ptxas keep it in a uniform register."""
+        code = self.code
+        operands = (
+            code.constant(-1),
+            code.bitwise("lshr", self.thread, 5),
+            code.constant(0),
+            code.constant(31),
+        )
+        return code.pure("nvvm.shfl.sync", "i32", *operands, attributes=(("kind", "#nvvm<shfl_kind idx>"),))
+
+    def thread_bit(self, layout: Layout, basis: int) -> Reg:
+        """Whether this thread's elements have a bit of the position set."""
+        return self.code.compare(
+            "ne", self.code.bitwise("and", self.thread, 1 << layout.threads.index(basis)), 0
+        )
+
+    def coordinate(self, layout: Layout, register: int, axis: int) -> Reg:
+        return self.code.add(
+            self._thread_coordinate(layout, axis), layout.positions.coordinate(register, axis)
+        )
+
+    def _thread_coordinate(self, layout: Layout, axis: int) -> Reg:
+        return self.code.linear(
+            self.thread, [layout.positions.coordinate(basis, axis) for basis in layout.threads]
+        )
+
+    def flat_index(self, layout: Layout, register: int, strides: Sequence[int]) -> Reg:
+        total = self.code.constant(0)
+        for axis, stride in enumerate(strides):
+            total = self.code.add(total, self.code.mul(self.coordinate(layout, register, axis), stride))
+        return total
+
+    def is_inside(self, layout: Layout, register: int, axes: Sequence[int] | None = None) -> Reg:
+        """Whether an element is real, and not padding."""
+        code, where = self.code, layout.positions
+        inside = code.constant(1, "i1")
+        for axis in where.padded_axes if axes is None else axes:
+            room = layout.shape[axis] - where.coordinate(register, axis)
+            if room <= 0:
+                return code.constant(0, "i1")
+            if where.coordinate(layout.thread_mask, axis) >= room:
+                inside = code.both(inside, code.compare("ult", self._thread_coordinate(layout, axis), room))
+        return inside
+
+    def is_owner(self, layout: Layout) -> Reg:
+        """True in just one of the threads that hold the same elements."""
+        if not layout.copy_mask:
+            return self.code.constant(1, "i1")
+        return self.code.compare("eq", self.code.bitwise("and", self.thread, layout.copy_mask), 0)
+
+    def shared_address(self, op: ir.Operation) -> Reg:
+        """Of a buffer, or of an operation's scratch space."""
+        symbol = self.code.pure(
+            "llvm.mlir.addressof", "!llvm.ptr<3>", attributes=(("global_name", f"@{_SHARED_SYMBOL}"),)
+        )
+        return self.code.add(self.code.pure("llvm.ptrtoint", "i32", symbol), ir.attribute_of(op, OFFSET)[0])
+
+    def barrier(self) -> None:
+        self.code.effect("nvvm.barrier0", None)
+
+    def guarded(
+        self, condition: Reg, text: str, outputs: Sequence[str], *inputs: Reg, otherwise: Sequence[Reg] = ()
+    ) -> list[Reg]:
+        """One instruction that runs only where `condition` holds."""
+        if condition.number == 1:
+            return self.code.assembly(text, outputs, *inputs)
+        return self.code.assembly(
+            f"@${len(outputs) + len(inputs)} {text}", outputs, *inputs, condition, tied=otherwise
+        )
+
+
+def split_address(address: Reg, operand: int) -> tuple[Reg, str]:
+    """The register of an address, and the address as an instruction spells it."""
+    if address.base is None or not 0 < abs(address.addend) < 1 << 23:
+        return address, f"[${operand}]"
+    return address.base, f"[${operand}+{address.addend}]"

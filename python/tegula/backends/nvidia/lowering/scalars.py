@@ -1,0 +1,239 @@
+"""Arithmetic on one thread's values, folded as it is built."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Sequence
+
+from tegula import ir
+from tegula.backends.nvidia.lowering.emitter import (
+    Emitter,
+    Reg,
+    assembly_attributes,
+    call_attributes,
+    constraints_of,
+    quoted,
+)
+
+_INT_PREDICATES = ["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"]
+_FLOAT_PREDICATES = [
+    "false",
+    "oeq",
+    "ogt",
+    "oge",
+    "olt",
+    "ole",
+    "one",
+    "ord",
+    "ueq",
+    "ugt",
+    "uge",
+    "ult",
+    "ule",
+    "une",
+    "uno",
+    "true",
+]
+_PAIRED = {"llvm.fadd", "llvm.fsub", "llvm.fmul", "llvm.fneg", "llvm.fptrunc"}
+"""What has an instruction for two 16-bit floats."""
+
+
+@functools.cache
+def register_type(element: str) -> str:
+    """Pointers are addresses, and fp8 values their bits."""
+    return "i64" if element.startswith("!") else "i8" if element.startswith("f8") else element
+
+
+@functools.cache
+def width_of(type: str) -> int:
+    return ir.bit_width(type)
+
+
+class Scalars(Emitter):
+    def constant(self, number: float, type: str = "i32") -> Reg:
+        if type[0] == "i":
+            half = 1 << width_of(type) - 1
+            number = int(number) & 1 if type == "i1" else (int(number) + half) % (2 * half) - half
+            node = self.pure("llvm.mlir.constant", type, attributes=(("value", f"{number} : {type}"),))
+            node.base, node.addend = None, number
+        else:
+            node = self.pure("llvm.mlir.constant", type, attributes=(("value", _spell_float(number, type)),))
+        node.number = number
+        return node
+
+    def _operand(self, value: Reg | float, like: Reg) -> Reg:
+        return value if isinstance(value, Reg) else self.constant(value, like.type)
+
+    def _displaced(self, base: Reg | None, addend: int, type: str) -> Reg:
+        constant = self.constant(addend, type)
+        if base is None or not constant.number:
+            return base or constant
+        node = self.pure("llvm.add", type, base, constant)
+        node.base, node.addend = base, constant.number
+        return node
+
+    def add(self, a: Reg, b: Reg | int) -> Reg:
+        if not isinstance(b, Reg):
+            return self._displaced(a.base, a.addend + b, a.type)
+        base = self.pure("llvm.add", a.type, a.base, b.base) if a.base and b.base else a.base or b.base
+        return self._displaced(base, a.addend + b.addend, a.type)
+
+    def sub(self, a: Reg, b: Reg) -> Reg:
+        return self.add(a, -b.addend) if b.base is None else self.pure("llvm.sub", a.type, a, b)
+
+    def mul(self, a: Reg, b: Reg | int) -> Reg:
+        b = self._operand(b, a)
+        a, b = (b, a) if a.base is None else (a, b)
+        if b.base is not None:
+            return self.pure("llvm.mul", a.type, a, b)
+        base = a.base if b.number == 1 else a.base and self.pure("llvm.mul", a.type, a.base, b)
+        return self._displaced(base if b.number else None, a.addend * b.number, a.type)
+
+    def bitwise(self, name: str, a: Reg, b: Reg | int) -> Reg:
+        """`name` is "and", "or", "xor", or a shift by less than the width: "shl", "lshr", "ashr"."""
+        b = self._operand(b, a)
+        if name in ("and", "or", "xor"):
+            a, b = (b, a) if a.base is None else (a, b)
+            if a.base is None:
+                return self.constant(getattr(a.number, f"__{name}__")(b.number), a.type)
+            if b.number == (1 if a.type == "i1" else -1) and name != "xor":
+                return a if name == "and" else b
+        if b.number == 0:
+            return b if name == "and" else a
+        return self.pure(f"llvm.{name}", a.type, a, b)
+
+    def both(self, a: Reg, b: Reg) -> Reg:
+        return self.bitwise("and", a, b)
+
+    def negate(self, condition: Reg) -> Reg:
+        return self.bitwise("xor", condition, 1)
+
+    def compare(self, predicate: str, a: Reg, b: Reg | float) -> Reg:
+        name, names = ("llvm.icmp", _INT_PREDICATES) if a.type[0] == "i" else ("llvm.fcmp", _FLOAT_PREDICATES)
+        return self.pure(
+            name, "i1", a, self._operand(b, a), attributes=(("predicate", str(names.index(predicate))),)
+        )
+
+    def select(self, condition: Reg, yes: Reg, no: Reg | float) -> Reg:
+        no = self._operand(no, yes)
+        if condition.number is not None or yes is no:
+            return yes if condition.number else no
+        return self.pure("llvm.select", yes.type, condition, yes, no)
+
+    def resize(self, x: Reg, type: str, signed: bool = False) -> Reg:
+        before, after = width_of(x.type), width_of(type)
+        if before == after:
+            return x
+        if x.number is not None and before > 1:
+            return self.constant(x.number if signed else x.number % (1 << before), type)
+        return self.pure("llvm.trunc" if after < before else "llvm.sext" if signed else "llvm.zext", type, x)
+
+    def bitcast(self, x: Reg, type: str) -> Reg:
+        x = x.operands[0] if x.name == "llvm.bitcast" else x
+        return x if x.type == type else self.pure("llvm.bitcast", type, x)
+
+    def bits(self, x: Reg) -> Reg:
+        return self.bitcast(x, f"i{width_of(x.type)}")
+
+    def intrinsic(self, name: str, *operands: Reg) -> Reg:
+        attributes = (("intrin", quoted(f"llvm.{name}")), *call_attributes(len(operands)))
+        return self.pure("llvm.call_intrinsic", operands[0].type, *operands, attributes=attributes)
+
+    def instruction(self, opcode: str, type: str, *operands: Reg) -> Reg:
+        """One PTX instruction with no effect."""
+        text = f"{opcode} {', '.join(f'${i}' for i in range(len(operands) + 1))};"
+        return self.pure(
+            "llvm.inline_asm",
+            type,
+            *operands,
+            attributes=assembly_attributes(text, constraints_of([type], operands)),
+        )
+
+    def stack(self, words: int) -> Reg:
+        """Local memory. As a pure node it is made once, outside every loop and branch."""
+        node = self.pure("llvm.alloca", "!llvm.ptr", self.constant(words), attributes=(("elem_type", "i64"),))
+        node.floor = self._root
+        return node
+
+    def linear(self, x: Reg, bases: Sequence[int]) -> Reg:
+        """The XOR of `bases[i]` over the set bits i of x. Bits that move by one distance share a shift."""
+        masks: dict[int, int] = {}
+        for i, basis in enumerate(bases):
+            for j in range(basis.bit_length()):
+                if basis >> j & 1:
+                    masks[j - i] = masks.get(j - i, 0) | 1 << j
+        total, reached = self.constant(0), 0
+        for distance, mask in masks.items():
+            part = self.bitwise(
+                "and", self.bitwise("shl" if distance > 0 else "lshr", x, abs(distance)), mask
+            )
+            total, reached = self.bitwise("xor" if reached & mask else "or", total, part), reached | mask
+        return total
+
+    def pack(self, parts: Sequence[Reg]) -> Reg:
+        """Neighbours in memory as one integer."""
+        if len(parts) == 1:
+            return self.bits(parts[0])
+        return self.bitcast(self._vector(parts, depth=64), f"i{width_of(parts[0].type) * len(parts)}")
+
+    def unpack(self, word: Reg, type: str) -> list[Reg]:
+        count = width_of(word.type) // width_of(type)
+        if count == 1:
+            return [self.bitcast(word, type)]
+        vector = self.bitcast(word, f"vector<{count}x{type}>")
+        return [self.pure("llvm.extractelement", type, vector, self.constant(i)) for i in range(count)]
+
+    def _vector(self, parts: Sequence[Reg], depth: int) -> Reg:
+        first = parts[0]
+        type = f"vector<{len(parts)}x{first.type}>"
+        if depth and all(part.name == first.name and part.attributes == first.attributes for part in parts):
+            columns = list(zip(*(part.operands for part in parts), strict=True))
+            if first.name == "llvm.extractelement" and first.operands[0].type == type:
+                if len(set(columns[0])) == 1 and [index.number for index in columns[1]] == list(
+                    range(len(parts))
+                ):
+                    return first.operands[0]
+            elif first.name == "llvm.select" and len(set(columns[0])) == 1 and width_of(first.type) < 32:
+                return self.pure(
+                    first.name, type, first.operands[0], *(self._vector(c, depth - 1) for c in columns[1:])
+                )
+            elif (
+                first.name in _PAIRED
+                and width_of(first.type) == 16
+                and all(x.type != "f64" for x in columns[0])
+            ):
+                operands = (self._vector(column, depth - 1) for column in columns)
+                return self.pure(first.name, type, *operands, attributes=first.attributes)
+        vector = self.pure("llvm.mlir.poison", type)
+        for i, part in enumerate(parts):
+            vector = self.pure("llvm.insertelement", type, vector, part, self.constant(i))
+        return vector
+
+    def to_words(self, parts: Sequence[Reg]) -> list[Reg]:
+        """As the registers of a memory instruction, which have at least 16 bits."""
+        parts = [self.resize(part, "i8") for part in parts] if parts[0].type == "i1" else parts
+        step = max(1, 32 // width_of(parts[0].type))
+        words = [self.pack(parts[i : i + step]) for i in range(0, len(parts), step)]
+        return [self.resize(words[0], "i16")] if words[0].type == "i8" else words
+
+    def from_words(self, words: Sequence[Reg], type: str, count: int) -> list[Reg]:
+        if type == "i1":
+            return [self.resize(part, "i1") for part in self.from_words(words, "i8", count)]
+        if type == "i8" and count == 1:
+            return [self.resize(words[0], "i8")]
+        return [part for word in words for part in self.unpack(word, type)]
+
+
+def word_form(type: str, count: int) -> tuple[str, list[str]]:
+    """The suffix of an instruction that moves `count` elements, and the types of its registers."""
+    size = max(8, width_of(type))
+    word = min(size * count, max(32, size))
+    words = size * count // word
+    return f"{f'.v{words}' if words > 1 else ''}.b{word}", [f"i{max(16, word)}"] * words
+
+
+def _spell_float(number: float, type: str) -> str:
+    """In hexadecimal, which also spells infinities and NaN. The number is exact in its type."""
+    packed = struct.pack({"f16": ">e", "f64": ">d"}.get(type, ">f"), number)
+    return f"0x{packed[: width_of(type) // 8].hex()} : {type}"

@@ -1,0 +1,194 @@
+"""Moves tiles between registers and shared memory. The two layouts decide the instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tegula import ir
+from tegula.backends.nvidia.configuration import OFFSET
+from tegula.backends.nvidia.layouts.anchors import VECTOR_BYTES
+from tegula.backends.nvidia.layouts.linear import LANE_BITS, Layout, SharedLayout, bits_of, span, union
+from tegula.backends.nvidia.layouts.swizzles import plan_exchange
+from tegula.backends.nvidia.lowering.emitter import Reg, operand_list
+from tegula.backends.nvidia.lowering.kernel import Kernel, Tile, split_address
+from tegula.backends.nvidia.lowering.scalars import width_of, word_form
+
+
+class Origin(NamedTuple):
+    """Where a part of a buffer starts, as an offset in bytes to XOR in."""
+
+    known: int = 0
+    varying: Reg | None = None
+    varying_mask: int = 0
+
+
+_WHOLE = Origin()
+
+
+class Addresses:
+    """One thread's addresses. Only the bits that the swizzle mixes cost an XOR; the rest are immediates."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        memory: SharedLayout,
+        size: int,
+        base: Reg,
+        threads: Sequence[int],
+        origin: Origin = _WHOLE,
+    ) -> None:
+        self._code, self._memory, self._size, self._base, self._known = (
+            kernel.code,
+            memory,
+            size,
+            base,
+            origin.known,
+        )
+        offsets = [memory.offset(basis) * size for basis in threads]
+        self._mixed = union(offsets) | origin.varying_mask
+        self._own = kernel.code.bitwise(
+            "xor", kernel.code.linear(kernel.thread, offsets), origin.varying or 0
+        )
+
+    def of(self, register: int) -> Reg:
+        offset, code = self._memory.offset(register) * self._size ^ self._known, self._code
+        return code.add(
+            code.add(self._base, code.bitwise("xor", self._own, offset & self._mixed)), offset & ~self._mixed
+        )
+
+
+class _Form(NamedTuple):
+    registers: list[int]
+    """The register bits that one instruction moves."""
+    threads: Sequence[int]
+    """The position whose address each bit of the thread's number gives."""
+    matrix: str = ""
+    """The suffix of `ldmatrix` or `stmatrix`, if it is one."""
+
+
+def _choose_form(layout: Layout, memory: SharedLayout, size: int, fixed: int, matrices: bool) -> _Form:
+    registers = bits_of(layout.register_mask & ~fixed)
+    offsets = {basis: memory.offset(basis) * size for basis in (*registers, *layout.threads)}
+    at = {offset: basis for basis, offset in offsets.items()}
+
+    def is_row(bases: Sequence[int]) -> bool:
+        """Whether these bases step through consecutive bytes, which no other basis disturbs."""
+        others = union(offset for basis, offset in offsets.items() if basis not in bases)
+        return [offsets[b] for b in bases] == [size << i for i in range(len(bases))] and not others % (
+            size << len(bases)
+        )
+
+    vector: list[int] = []
+    while (
+        size << len(vector) < VECTOR_BYTES
+        and (bit := at.get(size << len(vector))) in registers
+        and is_row([*vector, bit])
+    ):
+        vector.append(bit)
+    lanes, warps = layout.threads[:LANE_BITS], layout.threads[LANE_BITS:]
+    if not matrices or size << len(vector) > 4:
+        return _Form(vector, layout.threads)
+    if size << len(vector) == 4 and is_row([*vector, *lanes[:2]]):
+        word, rows, suffix = vector, lanes[2:], ""
+    elif size == 2 and lanes[0] >> 1 in registers and is_row(lanes[2:]):
+        word, rows, suffix = [lanes[0] >> 1], (lanes[0] >> 1, *lanes[:2]), ".trans"
+    else:
+        return _Form(vector, layout.threads)
+    # In the order of an `mma` operand's registers, so that none has to be moved.
+    is_left = lanes[0] & layout.positions.masks[-1]
+    wanted = [lanes[4] * 2] * bool(is_left) + [lanes[1] * 2] + registers
+    extra = [bit for bit in dict.fromkeys(wanted) if bit in registers and bit not in word][:2]
+    return _Form(
+        word + extra,
+        (*rows, *(extra + [0, 0])[:2], *warps),
+        f".sync.aligned.m8n8.x{1 << len(extra)}{suffix}.shared.b16",
+    )
+
+
+def _size(type: str) -> int:
+    return max(1, width_of(type) // 8)
+
+
+def read_shared(
+    kernel: Kernel,
+    layout: Layout,
+    type: str,
+    memory: SharedLayout,
+    base: Reg,
+    origin: Origin = _WHOLE,
+    turn: tuple[int, int] = (0, 0),
+) -> Tile:
+    """With `turn`, only the registers whose bits under its first number equal its second."""
+    form = _choose_form(layout, memory, _size(type), turn[0], matrices=True)
+    addresses, parts = (
+        Addresses(kernel, memory, _size(type), base, form.threads, origin),
+        span(form.registers),
+    )
+    suffix, words = word_form(type, len(parts))
+    opcode = f"ldmatrix{form.matrix}" if form.matrix else f"ld.shared{suffix}"
+    tile: Tile = {}
+    for first in (r for r in layout.registers if not r & parts[-1] and r & turn[0] == turn[1]):
+        register, address = split_address(addresses.of(first), len(words))
+        loaded = kernel.code.assembly(f"{opcode} {operand_list(0, len(words))}, {address};", words, register)
+        tile.update(
+            zip(
+                (first | part for part in parts),
+                kernel.code.from_words(loaded, type, len(parts)),
+                strict=True,
+            )
+        )
+    return {r: tile[r] for r in layout.registers if r in tile} if layout.positions.padded_axes else tile
+
+
+def write_shared(
+    kernel: Kernel,
+    layout: Layout,
+    tile: Tile,
+    memory: SharedLayout,
+    base: Reg,
+    turn: tuple[int, int] = (0, 0),
+) -> None:
+    """Writes the whole cover: zero stands in for a register that holds only padding."""
+    code, type = kernel.code, tile[0].type
+    form = _choose_form(
+        layout, memory, _size(type), turn[0], kernel.architecture.sm >= 90 and not layout.copy_mask
+    )
+    addresses, parts = Addresses(kernel, memory, _size(type), base, form.threads), span(form.registers)
+    suffix, words = word_form(type, len(parts))
+    opcode, zero = f"stmatrix{form.matrix}" if form.matrix else f"st.shared{suffix}", code.constant(0, type)
+    for first in span(bits_of(layout.register_mask & ~parts[-1] & ~turn[0])):
+        register, address = split_address(addresses.of(first), 0)
+        data = code.to_words([tile.get(first | turn[1] | part, zero) for part in parts])
+        kernel.guarded(
+            kernel.is_owner(layout),
+            f"{opcode} {address}, {operand_list(1, len(words))};",
+            [],
+            register,
+            *data,
+        )
+
+
+def exchange(
+    kernel: Kernel, tiles: Sequence[Tile], source: Layout, target: Layout, scratch: Reg
+) -> list[Tile]:
+    plan = plan_exchange(source, target, max(_size(tile[0].type) for tile in tiles))
+    bases = [kernel.code.add(scratch, i * plan.bytes) for i in range(len(tiles))]
+    results: list[Tile] = [{} for _ in tiles]
+    for turn in (each for each in span(bits_of(plan.rounds)) if source.positions.is_inside(each)):
+        if turn:
+            kernel.barrier()
+        for tile, base in zip(tiles, bases, strict=True):
+            write_shared(kernel, source, tile, plan.memory, base, (plan.rounds, turn))
+        kernel.barrier()
+        for result, tile, base in zip(results, tiles, bases, strict=True):
+            result |= read_shared(kernel, target, tile[0].type, plan.memory, base, turn=(plan.rounds, turn))
+    return results
+
+
+def from_owners(kernel: Kernel, op: ir.Operation, result: Tile) -> Tile:
+    """Makes the copies of a result agree, if the operation was given scratch space for that."""
+    if OFFSET not in op.attributes:
+        return result
+    layout = kernel.layout_of(op.result)
+    return exchange(kernel, [result], layout, layout, kernel.shared_address(op))[0]

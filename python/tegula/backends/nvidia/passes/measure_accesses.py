@@ -1,0 +1,84 @@
+"""Marks each global access with the axis along which it is contiguous, and how wide it may be."""
+
+from __future__ import annotations
+
+import math
+
+from tegula import ir
+from tegula.analysis.address.axes import NONNEGATIVE, AxisAnalysis
+from tegula.analysis.flow import forwarded_values
+from tegula.backends.nvidia.configuration import RUN, configuration_of, remark, set_attribute
+from tegula.backends.nvidia.layouts.anchors import VECTOR_BYTES
+from tegula.backends.nvidia.layouts.encoding import size_of
+from tegula.backends.nvidia.passes.rewriting import ACCESSES, mask_of, ops_named, replace
+
+
+def measure_accesses(module: ir.Module) -> None:
+    kernel, threads = ir.kernel_of(module), 32 * configuration_of(module).num_warps
+    accesses = [op for op in ops_named(kernel, *ACCESSES) if ir.shape_of(op.operands[0])]
+    facts = AxisAnalysis(kernel, hopeful=True)
+    if facts.hopes:
+        proven = AxisAnalysis(kernel)
+        _check_hopes(kernel, facts, [op for op in accesses if _run(op, facts)[1] > _run(op, proven)[1]])
+        facts = AxisAnalysis(kernel)
+    for op in accesses:
+        axis, run = _run(op, facts)
+        if facts[op.operands[0]].axes[axis].contiguity > 1:
+            set_attribute(op, RUN, [axis, run])
+        if op.name in ("tile.load", "tile.store"):
+            _explain(op, facts, threads)
+    for hint in ops_named(kernel, "tile.hint"):
+        replace(hint, hint.operands[0])
+
+
+def element_size(access: ir.Operation) -> int:
+    return size_of(ir.pointee_of(ir.element_of(access.operands[0])))
+
+
+def _run(op: ir.Operation, facts: AxisAnalysis) -> tuple[int, int]:
+    axis, run = facts.access_run(op.operands[0], mask_of(op))
+    return axis, min(run, VECTOR_BYTES // element_size(op))
+
+
+def _check_hopes(kernel: ir.Operation, facts: AxisAnalysis, widened: list[ir.Operation]) -> None:
+    """`(block * 128 + arange) % n` counts up only if the dividend is not negative, which is rarely provable.
+
+    Where a wider access depends on it, and nothing but overflow or a negative divisor could break it,
+    the kernel checks it at run time.
+    """
+    sources: dict[ir.Value, list[ir.Value]] = {}
+    for op in ir.walk(kernel):
+        for source, destination in forwarded_values(op):
+            sources.setdefault(destination, []).append(source)
+    pending = [value for op in widened for value in (op.operands[0], mask_of(op)) if value is not None]
+    seen = set()
+    while pending:
+        value = pending.pop()
+        if value in seen or not ir.shape_of(value):
+            continue
+        seen.add(value)
+        producer = ir.producer_of(value)
+        if producer is not None and value in facts.hopes:
+            set_attribute(producer, NONNEGATIVE, ir.mlir.UnitAttr.get())
+        pending += sources.get(value) or (producer.operands if producer is not None else ())
+
+
+def _explain(op: ir.Operation, facts: AxisAnalysis, threads: int) -> None:
+    pointer, size = op.operands[0], element_size(op)
+    (axis, run), shape = _run(op, facts), ir.shape_of(pointer)
+    along = facts[pointer].axes[axis]
+    wanted = min(VECTOR_BYTES // size, math.prod(shape) // threads, shape[axis])
+    if run >= wanted:
+        return
+    wanted = 1 << wanted.bit_length() - 1
+    if along.contiguity < wanted:
+        reason = "its addresses are not known to be consecutive; tl.max_contiguous can promise that"
+    elif shape[axis] % wanted:
+        reason = f"its size {shape[axis]} is not a multiple of {wanted}"
+    elif along.divisibility < wanted * size:
+        reason = "a pointer, stride or offset is not known to be a multiple of 16 (see tl.multiple_of)"
+    elif run < wanted:
+        reason = "its mask may change within a vector, since a bound is not known to be a multiple of 16"
+    else:
+        return
+    remark(op, f"narrow {op.name.removeprefix('tile.')}", f"it moves {run * size} bytes at a time: {reason}")

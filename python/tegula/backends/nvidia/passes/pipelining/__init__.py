@@ -1,0 +1,34 @@
+"""Software pipelining: a loop loads the tiles of later iterations while it computes on the present ones."""
+
+from __future__ import annotations
+
+from tegula import ir
+from tegula.analysis.effects import EffectsAnalysis
+from tegula.backends.nvidia.configuration import configuration_of, set_attribute
+from tegula.backends.nvidia.passes.pipelining.expand import expand
+from tegula.backends.nvidia.passes.pipelining.overlap import overlap_products
+from tegula.backends.nvidia.passes.pipelining.schedule import Schedule, schedule
+from tegula.backends.nvidia.passes.rewriting import Loop, ops_named
+
+
+def _schedules(module: ir.Module) -> list[Schedule]:
+    kernel, configuration = ir.kernel_of(module), configuration_of(module)
+    loops = [
+        op for op in ops_named(kernel, "scf.for", "scf.while") if not ops_named(op, "scf.for", "scf.while")
+    ]
+    effects = EffectsAnalysis(kernel) if loops else None
+    return [found for op in loops if effects and (found := schedule(Loop(op), effects, configuration))]
+
+
+def show_schedules(module: ir.Module) -> None:
+    """Only the first phase: marks what would run ahead, and how far."""
+    for found in _schedules(module):
+        set_attribute(found.loop.op, "tilegpu.slots", found.slots)
+        for op in (*found.ahead, *found.loads):
+            set_attribute(op, "tilegpu.ahead", found.depth)
+
+
+def pipeline_loops(module: ir.Module) -> None:
+    for found in _schedules(module):
+        expand(found)
+        overlap_products(found.loop, found.deferred)

@@ -1,0 +1,101 @@
+"""The stages of a compile for an NVIDIA GPU. Importing this loads MLIR."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from typing import Any
+
+from tegula import ir
+from tegula.backends import llvm
+from tegula.backends.interface import Metadata
+from tegula.backends.nvidia import toolchain
+from tegula.backends.nvidia.architectures import MAX_THREADS, Architecture
+from tegula.backends.nvidia.configuration import Configuration, remarks_in
+from tegula.backends.nvidia.lowering import lower
+from tegula.backends.nvidia.passes import to_tilegpu
+from tegula.backends.nvidia.passes.allocate_shared import SHARED
+from tegula.errors import CompilationError, OutOfResources
+
+# The lowering has already merged, hoisted and dropped what it can, and ptxas does the rest.
+_CLEAN_UP = "function(early-cse,instcombine<no-verify-fixpoint>,simplifycfg,adce)"
+_WITH_LIBRARIES = f"nvvm-reflect,function(simplifycfg),cgscc(inline,function(sroa)),globaldce,{_CLEAN_UP}"
+
+
+def _machine(architecture: Architecture) -> Any:
+    return llvm.load().Machine(
+        "nvptx64-nvidia-cuda", architecture.processor, f"+ptx{architecture.ptx_version}"
+    )
+
+
+def make_tilegpu(architecture: Architecture, module: ir.Module, metadata: Metadata) -> ir.Module:
+    options = metadata.options
+    if (threads := 32 * options.num_warps) > MAX_THREADS:
+        raise OutOfResources(threads, MAX_THREADS, "threads", "Reduce num_warps.")
+    file, line = ir.source_line(ir.kernel_of(module))
+    metadata.backend["source"] = {"file": file, "line": line}
+    Configuration(architecture, options.num_warps, options.num_stages).attach(module)
+    to_tilegpu(module)
+    module.operation.verify()
+    return module
+
+
+def make_llvm(architecture: Architecture, module: ir.Module, metadata: Metadata) -> str:
+    metadata.shared = ir.attribute_of(module.operation, SHARED)
+    metadata.backend["remarks"] = remarks_in(module)
+    lowered = lower(module, metadata)
+    called = [
+        ir.attribute_of(op, "sym_name") for op in ir.operations_of(lowered.body)[1:] if op.name == "llvm.func"
+    ]
+    ir.run_pipeline(lowered, "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}")
+    libraries = []
+    if external := [name for name in called if name != "vprintf"]:
+        libraries = [path for _, path in metadata.options.extern_libs] + [toolchain.libdevice()]
+    text = ir.to_llvm_ir(lowered)
+    try:
+        text = llvm.load().optimize(
+            text, _machine(architecture), _WITH_LIBRARIES if libraries else _CLEAN_UP, libraries
+        )
+    except RuntimeError as error:
+        if not metadata.options.extern_libs:
+            raise
+        raise CompilationError(f"extern_libs cannot be linked: {error}") from None
+    if missing := [
+        name for name in external if re.search(rf'^declare .*@"?{re.escape(name)}"?\(', text, re.M)
+    ]:
+        raise CompilationError(f"neither libdevice nor extern_libs has the function {missing[0]}")
+    return text
+
+
+def make_ptx(architecture: Architecture, text: str, metadata: Metadata) -> str:
+    return llvm.load().emit(text, _machine(architecture), True, 1).decode()
+
+
+def make_cubin(architecture: Architecture, ptx: str, metadata: Metadata) -> bytes:
+    options = metadata.options
+    flags = ([] if options.enable_fp_fusion else ["--fmad=false"]) + shlex.split(options.ptx_options or "")
+    try:
+        assembled = toolchain.assemble(ptx, architecture.processor, flags)
+    except CompilationError as error:
+        if found := re.search(r"Insufficient registers \((\d+)\).*?target of (\d+)", str(error), re.S):
+            raise OutOfResources(
+                int(found[2]),
+                int(found[1]),
+                "registers",
+                "Raise maxnreg, or reduce the block sizes or num_warps.",
+            ) from None
+        raise
+    metadata.backend |= assembled.usage
+    found = [("serialised wgmma", warning) for warning in assembled.warnings]
+    if spilled := assembled.usage["spill_bytes"]:
+        found.append(
+            (
+                "spill",
+                f"{spilled} bytes of each thread's registers go to memory; use smaller tiles or more warps",
+            )
+        )
+    source = metadata.backend.get("source", {"file": "", "line": 0})
+    metadata.backend.setdefault("remarks", []).extend(
+        {**source, "kind": kind, "reason": reason} for kind, reason in found
+    )
+    return assembled.cubin

@@ -1,0 +1,86 @@
+"""NVIDIA's assembler, disassembler and math library, from their wheels or the user's toolkit."""
+
+from __future__ import annotations
+
+import functools
+import re
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tegula.errors import CompilationError, ToolchainError
+
+_ADVICE = "Install it with `pip install 'tegula[cuda]'`, or set CUDA_HOME to a CUDA toolkit."
+
+
+class Assembled(NamedTuple):
+    cubin: bytes
+    usage: dict[str, int]
+    warnings: list[str]
+
+
+@functools.cache
+def program(name: str) -> str:
+    from cuda import pathfinder
+
+    if (path := pathfinder.find_nvidia_binary_utility(name)) is None:
+        raise ToolchainError(f"{name} was not found. {_ADVICE}")
+    return str(path)
+
+
+@functools.cache
+def libdevice() -> str:
+    from cuda import pathfinder
+
+    try:
+        return str(pathfinder.find_bitcode_lib("device"))
+    except pathfinder.BitcodeLibNotFoundError:
+        raise ToolchainError(f"libdevice was not found. {_ADVICE}") from None
+
+
+def _run(name: str, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            [program(name), *arguments], capture_output=True, text=True, errors="replace", check=False
+        )
+    except OSError as error:
+        raise ToolchainError(f"{name} does not run: {error}. {_ADVICE}") from None
+
+
+@functools.cache
+def version(name: str) -> str:
+    if not (found := re.search(r"V(\d+\.\d+\.\d+)", _run(name, "--version").stdout)):
+        raise ToolchainError(f"{program(name)} does not report a version. {_ADVICE}")
+    return found[1]
+
+
+def assemble(ptx: str, processor: str, flags: Sequence[str] = ()) -> Assembled:
+    with tempfile.TemporaryDirectory(prefix="tegula-") as folder:
+        source, output = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx, encoding="utf-8")
+        done = _run("ptxas", "-v", "-lineinfo", f"-arch={processor}", *flags, source, "-o", output)
+        log = done.stderr.replace(str(source), "kernel.ptx")
+        if done.returncode or not output.exists():
+            raise CompilationError(f"ptxas {version('ptxas')} refused the kernel:\n{log.strip()}")
+        patterns = {
+            "registers": r"Used (\d+) registers",
+            "spill_bytes": r"(\d+) bytes spill stores",
+            "local_bytes": r"(\d+) bytes stack frame",
+            "constant_bytes": r"(\d+) bytes cmem\[3\]",
+        }
+        usage = {
+            name: max(map(int, re.findall(pattern, log)), default=0) for name, pattern in patterns.items()
+        }
+        warnings = [line.split(":", 1)[-1].strip() for line in log.splitlines() if "Performance Loss" in line]
+        return Assembled(output.read_bytes(), usage, warnings)
+
+
+def disassemble(cubin: bytes, *flags: str) -> str:
+    with tempfile.TemporaryDirectory(prefix="tegula-") as folder:
+        (path := Path(folder, "kernel.cubin")).write_bytes(cubin)
+        done = _run("nvdisasm", *flags, path)
+    if done.returncode:
+        raise ToolchainError(f"nvdisasm failed: {done.stderr.strip()}")
+    return done.stdout
