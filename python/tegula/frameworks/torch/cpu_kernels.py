@@ -7,6 +7,7 @@ for each program, and Tegula takes blocks of any size, so a block can be a whole
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ OPTIONS = {
     # An axis for each dimension, where the default is a flat index that is taken apart by division.
     "triton.prefer_nd_tiling": True,
     "triton.max_tiles": 3,
+    "triton.tile_reductions": True,
     "triton.mix_order_reduction": False,
     # An online softmax saves a pass over memory with an extra `exp`, but here the row stays in cache.
     "online_softmax": False,
@@ -28,7 +30,7 @@ OPTIONS = {
 _PROGRAM_ELEMENTS = 4096
 _LONGEST_HELD_ROW = 8192
 _REDUCTION_STEP = 512
-_COLUMN_BLOCK, _COLUMN_STEP = 256, 4
+_COLUMN_BLOCK = 256
 _TRANSPOSED_BLOCK = 32
 _VECTOR = 16
 # Inductor's code for these halves a block repeatedly, or counts its bits.
@@ -40,7 +42,7 @@ class CpuKernel(TritonKernel):
         features = kwargs["features"]
         self._any_size = not any(map(features.contains_op, _NEED_POWERS_OF_TWO))
         self._on_cpu = V.graph.get_current_device_or_throw().type == "cpu"
-        if self._on_cpu and "fixed_config" not in kwargs and tiling.keys() <= {"z", "y", "x", "r0_"}:
+        if self._on_cpu and "fixed_config" not in kwargs:
             if features.is_reduction():
                 blocks, whole_rows = self._reduction_blocks(tiling, features, kwargs)
                 kwargs["override_persistent_reduction"] = whole_rows
@@ -79,25 +81,27 @@ class CpuKernel(TritonKernel):
     def _reduction_blocks(
         self, tiling: Mapping[str, sympy.Expr], features: Any, kwargs: Mapping[str, Any]
     ) -> tuple[dict[str, int], bool]:
-        outputs, length = tiling["x"], tiling["r0_"]
-        *_, across, along = _accesses(features, list(tiling.values()))
-        others = {axis: 1 for axis in tiling if axis in "zy"}
-        by_rows = along.strided <= across.strided or _hint(outputs) == 1
+        kept = {axis: size for axis, size in tiling.items() if not axis.startswith("r")}
+        *outer, inner = reduced = [axis for axis in tiling if axis not in kept]
+        length = sympy.Mul(*map(tiling.get, reduced))
+        *across, along = _accesses(features, [*kept.values(), length])
+        strided, column = min(zip((each.strided for each in across), kept, strict=True))
+        by_rows = along.strided <= strided or _hint(features.numel) == 1
         whole_rows = kwargs.get("override_persistent_reduction")
         if whole_rows is None:
             longest = _LONGEST_HELD_ROW if by_rows else _VECTOR
             whole_rows = V.graph.sizevars.statically_known_leq(length, longest)
+        blocks = dict.fromkeys(kept, 1)
         if whole_rows:
-            row = self._get_persistent_RBLOCK(length)
-            most = 1 if by_rows and row >= 4 * _VECTOR else min(_COLUMN_BLOCK, _PROGRAM_ELEMENTS // row)
-            return {**others, "x": self._block(outputs, most)}, True
-        if by_rows:
-            return {**others, "x": 1, "r0_": self._block(length, _REDUCTION_STEP)}, False
-        return {
-            **others,
-            "x": self._block(outputs, _COLUMN_BLOCK),
-            "r0_": self._block(length, _COLUMN_STEP),
-        }, False
+            row = math.prod(self._get_persistent_RBLOCK(tiling[axis]) for axis in reduced)
+            if not by_rows or row < 4 * _VECTOR:
+                blocks[column] = self._block(tiling[column], min(_COLUMN_BLOCK, _PROGRAM_ELEMENTS // row))
+        elif by_rows:
+            blocks[inner] = self._block(tiling[inner], _REDUCTION_STEP)
+            blocks |= {axis: self._block(tiling[axis], _REDUCTION_STEP // blocks[inner]) for axis in outer}
+        else:
+            blocks |= {**dict.fromkeys(reduced, 1), column: self._block(tiling[column], _COLUMN_BLOCK)}
+        return blocks, whole_rows
 
     def _get_persistent_RBLOCK(self, rnumel: sympy.Expr) -> int:
         if self._on_cpu and self._any_size and _is_static(rnumel):
