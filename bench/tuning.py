@@ -16,7 +16,7 @@ AXES = {"BLOCK_M": [32, 64, 128, 256], "BLOCK_N": [32, 64, 128, 256], "BLOCK_K":
 CONFIGS = list(tegula.SearchSpace(AXES))
 REPEATS = 3
 
-a, b, out = np.random.default_rng(0).standard_normal((3, SIZE, SIZE), np.float32)
+a, b, out = (np.random.default_rng(seed).standard_normal((SIZE, SIZE), np.float32) for seed in range(3))
 ARGUMENTS = a, b, out, SIZE, SIZE, SIZE, SIZE, 1, SIZE, 1, SIZE, 1
 
 

@@ -105,6 +105,7 @@ MAIN = {
 
 VARIANTS = {
     "matmul-relu": matmul("relu", (), 20, 9),
+    "matmul-decode": Case(lambda a, b: ops.matmul(a, b.T), lambda a, b: a @ b.T, [(2, 600), (19, 600)]),
     "matmul-transposed": Case(
         lambda a, b: ops.matmul(a.T, b.T), lambda a, b: a.T @ b.T, [(33, 270), (17, 33)]
     ),

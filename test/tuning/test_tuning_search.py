@@ -267,3 +267,26 @@ def test_unknown_effects_need_restore_value():
     kernel = tegula.autotune(wastes(1, 2), [], restore_value=["counter_ptr"], cache_results=False)(indirect)
     kernel[(1,)](counter.ctypes.data, counter)
     assert counter[0] == 1
+
+
+@pytest.mark.slow
+def test_other_processes_share_the_compiling(monkeypatch):
+    from tegula.runtime.plan import LaunchPlan
+    from tegula.tuning import compiling
+
+    plans = [count.plan(np.zeros(1, np.int16), np.zeros(1, np.int32), 3, WASTE=each) for each in range(2, 6)]
+
+    def wait_for_the_worker(plan):
+        deadline = time.monotonic() + 60
+        while (
+            plan is not plans[0]
+            and not any(each.is_cached() for each in plans)
+            and time.monotonic() < deadline
+        ):
+            time.sleep(0.05)
+
+    monkeypatch.setattr(compiling, "usable_cores", lambda: 2)
+    monkeypatch.setattr(compiling, "_LONGEST_LOAD_SECONDS", 0)
+    monkeypatch.setattr(LaunchPlan, "compile", wait_for_the_worker)
+    assert compiling.compile_in_parallel(plans) == {}
+    assert any(plan.is_cached() for plan in plans)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Sequence
@@ -16,10 +17,16 @@ Array: TypeAlias = Any
 
 _FLOATS = ("float32", "float16", "bfloat16")
 _CACHE_LINE = 64
+_WORTH_ALIGNING = 1 << 14
+
+
+@functools.cache
+def _spell(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def dtype_name(array: Array) -> str:
-    return str(array.dtype).removeprefix("torch.")
+    return _spell(array.dtype)
 
 
 def empty(like: Array, shape: Sequence[int] | None = None, dtype: str | None = None) -> Array:
@@ -29,7 +36,9 @@ def empty(like: Array, shape: Sequence[int] | None = None, dtype: str | None = N
         return like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
     # NumPy aligns to 16 bytes, so that every full-width store could straddle two cache lines.
     element = np.dtype(dtype or like.dtype)
-    raw = np.empty(math.prod(shape) * element.itemsize + _CACHE_LINE, np.uint8)
+    if (size := math.prod(shape) * element.itemsize) < _WORTH_ALIGNING:
+        return np.empty(shape, element)
+    raw = np.empty(size + _CACHE_LINE, np.uint8)
     return np.ndarray(shape, element, raw, -raw.ctypes.data % _CACHE_LINE)
 
 
@@ -61,6 +70,8 @@ def with_dense_rows(array: Array) -> Array:
 
 def as_matrix(array: Array) -> Array:
     """All axes but the last, as one."""
+    if array.ndim == 2:
+        return array
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 from tegula.errors import TegulaError
@@ -13,6 +14,7 @@ from tegula.tuning.identity import usable_cores
 
 _MOST_WORKERS = 16
 _JOBS_TO_REPAY_A_START = 3
+_LONGEST_LOAD_SECONDS = 0.03
 
 
 def _build(job: Callable[[], object]) -> None:
@@ -21,9 +23,17 @@ def _build(job: Callable[[], object]) -> None:
 
 def compile_in_parallel(plans: Sequence[LaunchPlan]) -> dict[int, str]:
     """Returns how the compiler died on some plans, by position. Compiling any other again tells its error."""
-    if len(plans) <= _JOBS_TO_REPAY_A_START:
+    remaining = collections.deque(range(len(plans)))
+    # Asking the cache costs as much as loading from it, so nobody asks until a compile was slow.
+    while len(remaining) > _JOBS_TO_REPAY_A_START:
+        start = time.perf_counter()
+        with contextlib.suppress(TegulaError):
+            plans[remaining.popleft()].compile()
+        if time.perf_counter() - start > _LONGEST_LOAD_SECONDS:
+            break
+    else:
         return {}
-    queue = collections.deque(index for index, plan in enumerate(plans) if not plan.is_cached())
+    queue = collections.deque(index for index in remaining if not plans[index].is_cached())
     count = min(usable_cores() - 1, len(queue) // _JOBS_TO_REPAY_A_START, _MOST_WORKERS)
     if count < 1:
         return {}

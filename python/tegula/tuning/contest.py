@@ -198,11 +198,15 @@ class Contest:
         values = plan._binding.values
         binding = dataclasses.replace(plan._binding, values=[sandbox.relocate(value) for value in values])
         # Repeating a launch changes nothing unless the kernel reads what it writes, or a view of it.
-        repeatable = not sandbox.in_place and not sandbox.holds_any(
-            value
+        effects = [
+            (value, each)
             for value, each in zip(values, entrant.kernel.metadata.parameters, strict=False)
-            if each.read
+            if isinstance(value, Buffer)
+        ]
+        reads, writes = (
+            [value.extent for value, each in effects if getattr(each, how)] for how in ("read", "written")
         )
+        repeatable = not sandbox.in_place and not any(a < d and c < b for a, b in reads for c, d in writes)
 
         def prepare() -> None:
             if not repeatable:

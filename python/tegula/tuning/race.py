@@ -1,20 +1,21 @@
 """Times configs in turns, and drops each as soon as it is clearly behind.
 
 Taking turns spreads a busy moment of the machine over all configs. Noise only ever adds time, so configs
-are dropped by their best turn, and those that last are ranked by their median.
+are dropped by the better half of their turns, and those that last are ranked by their median.
 """
 
 from __future__ import annotations
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 _TURNS = 16
-_FIELD_SIZES = {2: 20, 4: 8, 8: 4}
-"""After so many turns, only so many configs go on."""
+_FIELD_SIZES = {1: 36, 2: 16, 3: 10, 5: 6, 8: 4, 12: 3}
+"""After so many turns, only so many configs go on, of every 64."""
 _ENOUGH_MS = 300.0
 """A slow kernel's launches average out noise by themselves, so it takes fewer turns."""
 _TURN_SECONDS = 0.001
@@ -32,6 +33,10 @@ class Runner:
     def ms(self) -> float:
         return statistics.median(self.turns)
 
+    @property
+    def form(self) -> float:
+        return statistics.fmean(sorted(self.turns)[: (len(self.turns) + 1) // 2])
+
     def take_turn(self) -> None:
         until, times = time.perf_counter() + _TURN_SECONDS, [self.time_once()]
         while time.perf_counter() < until and len(times) < _MOST_RUNS_IN_A_TURN:
@@ -42,18 +47,20 @@ class Runner:
 
 def race(runners: Sequence[Runner], to_beat: float = math.inf, deadline: float = math.inf) -> None:
     """`to_beat` is an earlier winner's time. Everyone has one turn, whatever the monotonic `deadline`."""
-    running = list(runners)
+    # Similar configs are listed together, and must not all meet the same busy moment.
+    running = random.Random(0).sample(runners, len(runners))
     for turn in range(1, _TURNS + 1):
         for runner in running:
             runner.take_turn()
-        running.sort(key=lambda runner: min(runner.turns))
+        running.sort(key=lambda runner: runner.form)
         if not running:
             return
         # The first turn pays for cold caches and fresh scratch memory, so it only stops the hopeless.
-        margin = 3.0 if turn == 1 else 1 + 0.5 / turn
-        limit = margin * min(min(running[0].turns), math.inf if turn == 1 else to_beat)
+        margin = 3.0 if turn == 1 else 1 + 0.8 / turn
+        limit = margin * min(running[0].form, math.inf if turn == 1 else to_beat)
+        places = _FIELD_SIZES.get(turn, math.inf) * max(1, len(runners) / 64)
         for place, runner in enumerate(running):
-            runner.dropped = min(runner.turns) > limit or place >= _FIELD_SIZES.get(turn, len(running))
+            runner.dropped = runner.form > limit or place >= places
         running = [runner for runner in running if not runner.dropped]
         settled = turn >= 3 and all(sum(runner.turns) > _ENOUGH_MS for runner in running)
         if settled or time.monotonic() > deadline:

@@ -56,9 +56,6 @@ class Sandbox:
             address=value.address + shift, extent=extent, storage=storage, owner=region.owner
         )
 
-    def holds_any(self, values: Iterable[Any]) -> bool:
-        return any(isinstance(value, Buffer) and self._holding(*value.storage) for value in values)
-
     def restore(self) -> None:
         """Makes the memory that trials use what the caller's was."""
         for low, high, device in self._writable:

@@ -14,6 +14,18 @@ from tegula.ops.kernels.activations import ACTIVATIONS, activate, activation_bac
 from tegula.ops.kernels.rows import column_sum
 from tegula.runtime import jit
 
+_FEW_ROWS = 2
+
+
+@jit
+def _finish(acc, bias_ptr, out_ptr, linear_ptr, rows, cols, M, N, ACTIVATION: tl.constexpr):
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + cols, mask=cols < N, other=0.0).to(tl.float32)
+    inside = (rows < M) & (cols < N)
+    if linear_ptr is not None:
+        tl.store(linear_ptr + rows * N + cols, acc, mask=inside)
+    tl.store(out_ptr + rows * N + cols, activate(acc, ACTIVATION), mask=inside)
+
 
 @jit
 def matmul_kernel(
@@ -39,13 +51,28 @@ def matmul_kernel(
         a_ptrs += BLOCK_K * stride_ak
         b_ptrs += BLOCK_K * stride_bk
 
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + cols, mask=cols < N, other=0.0).to(tl.float32)[None, :]
-    offsets = rows[:, None] * N + cols[None, :]
-    inside = (rows[:, None] < M) & (cols[None, :] < N)
-    if linear_ptr is not None:
-        tl.store(linear_ptr + offsets, acc, mask=inside)
-    tl.store(out_ptr + offsets, activate(acc, ACTIVATION), mask=inside)
+    _finish(acc, bias_ptr, out_ptr, linear_ptr, rows[:, None], cols[None, :], M, N, ACTIVATION)
+
+
+@jit
+def vector_matrix_kernel(
+    a_ptr, b_ptr, bias_ptr, out_ptr, linear_ptr, M, N, K, stride_am, stride_ak, stride_bk, stride_bn,
+    ACTIVATION: tl.constexpr, TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """For a few rows, as in decoding. Each element of `b` is used once, so staging it for a dot is waste."""
+    row = tl.program_id(0) % M
+    cols = tl.program_id(0) // M * BLOCK_N + tl.arange(0, BLOCK_N)
+    acc = tl.zeros((BLOCK_N,), tl.float32)
+    for start in range(0, K, BLOCK_K):
+        ks = start + tl.arange(0, BLOCK_K)
+        a = tl.load(a_ptr + row * stride_am + ks * stride_ak, mask=ks < K, other=0.0).to(tl.float32)
+        if TRANSPOSED:
+            k, n = ks[None, :], cols[:, None]
+        else:
+            k, n = ks[:, None], cols[None, :]
+        b = tl.load(b_ptr + k * stride_bk + n * stride_bn, mask=(k < K) & (n < N), other=0.0).to(tl.float32)
+        acc += tl.sum(a[None, :] * b, axis=1) if TRANSPOSED else tl.sum(a[:, None] * b, axis=0)
+    _finish(acc, bias_ptr, out_ptr, linear_ptr, row, cols, M, N, ACTIVATION)
 
 
 def _tile(a: Array, m: int, n: int, k: int) -> dict[str, Any]:
@@ -60,17 +87,28 @@ def _tile(a: Array, m: int, n: int, k: int) -> dict[str, Any]:
     return {"BLOCK_M": fit(m, 4, 256), "BLOCK_N": fit(n, 64, 256), "BLOCK_K": fit(k, 32, 128), "GROUP_M": 8}
 
 
+def _vector_tile(b: Array, transposed: bool) -> tuple[int, int]:
+    if arrays.runs_on_gpu(b):
+        return (8, 512) if transposed else (32, 128)
+    return (16, 256) if transposed else (256, 16)
+
+
 def _multiply(
     a: Array, b: Array, out: Array, bias: Array = None, activation: str = "none", linear: Array = None
 ) -> Array:
-    if has_values(out):
-        a = as_matrix(a)
-        (m, k), n = a.shape, b.shape[1]
+    if not has_values(out):
+        return out
+    a = as_matrix(a)
+    (m, k), n = a.shape, b.shape[1]
+    problem = a, b, contiguous(bias), out, linear, m, n, k, *strides(a), *strides(b), activation
+    if m <= _FEW_ROWS:
+        transposed = strides(b)[0] < strides(b)[1]
+        block_n, block_k = _vector_tile(b, transposed)
+        vector_matrix_kernel[(m * tl.cdiv(n, block_n),)](*problem, transposed, block_n, block_k)
+    else:
         tile = _tile(a, m, n, k)
-        matmul_kernel[(tl.cdiv(m, tile["BLOCK_M"]) * tl.cdiv(n, tile["BLOCK_N"]),)](
-            a, b, contiguous(bias), out, linear, m, n, k, *strides(a), *strides(b),
-            activation, arrays.dot_precision(a), **tile,
-        )  # fmt: skip
+        programs = tl.cdiv(m, tile["BLOCK_M"]) * tl.cdiv(n, tile["BLOCK_N"])
+        matmul_kernel[(programs,)](*problem, arrays.dot_precision(a), **tile)
     return out
 
 
