@@ -78,8 +78,10 @@ def _error(driver: Any, name: str, code: int) -> TegulaError:
     report = sim.last_report() if sim.is_active() else ""
     if code in FAULTS and report:
         return KernelFault(report)
-    label, meaning = driver.cuGetErrorName(code)[1], driver.cuGetErrorString(code)[1]
-    what = f"{label.decode()} ({report or meaning.decode()})" if label and meaning else f"error {code}"
+    what = f"error {code}"
+    for known in driver.CUresult:  # The driver may be newer than the bindings, which want their own type.
+        if known == code:
+            what = f"{known.name} ({report or driver.cuGetErrorString(known)[1].decode()})"
     if code in FAULTS:
         return KernelFault(
             f"a GPU kernel failed with {what}, as {name} found. This process cannot use the GPU any more. "
