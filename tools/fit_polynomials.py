@@ -80,6 +80,12 @@ FITS: dict[str, tuple[str, Curve, Curve, dict[int, tuple[float, float, int]]]] =
         lambda f: f**2 / abs(mp.log1p(f)),
         {32: (-0.25, 0.5, 8), 64: (-0.25, 0.5, 20)},
     ),
+    "LOG2": (
+        "log2(1 + f) = f P(f)",
+        lambda f: mp.log(1 + f, 2) / f,
+        lambda f: f / mp.log(1 + f, 2),
+        {32: (-0.25, 0.5, 10), 64: (-0.25, 0.5, 21)},
+    ),
     "POWER_LOG": (
         "log2(1 + f) = f P(f), precise enough for an fp32 power",
         lambda f: mp.log(1 + f, 2) / f,

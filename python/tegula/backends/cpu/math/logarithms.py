@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from fractions import Fraction
 
 from tegula.backends.cpu.math import avx512
-from tegula.backends.cpu.math.coefficients import LOG, POWER_EXP, POWER_LOG
+from tegula.backends.cpu.math.coefficients import LOG, LOG2, POWER_EXP, POWER_LOG
 from tegula.backends.cpu.math.exponentials import LN2, LOG10_2, power_of_two
 from tegula.backends.cpu.math.lanes import Lanes, call_libm, multiply_add, on_registers, polynomial, where
 
@@ -34,7 +33,7 @@ def log(x: Lanes) -> Lanes:
 @on_registers
 def log2(x: Lanes) -> Lanes:
     n, f = _split(x)
-    return multiply_add(f, polynomial(f, [float(Fraction(term) / LN2) for term in (1, *LOG[x.width])]), n)
+    return multiply_add(f, polynomial(f, LOG2[x.width]), n)
 
 
 def _precise_log2(x: Lanes) -> Lanes:

@@ -1,0 +1,125 @@
+"""JAX lowers for CUDA, and the handler runs on the simulator with a call frame built from XLA's header."""
+
+import ctypes
+import re
+import subprocess
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as tl
+from tegula import cuda
+from tegula.frameworks.jax import InOut, kernel_call, native, primitive
+from tegula.sim.control import select
+
+
+@pytest.fixture(scope="module")
+def call_handler(tmp_path_factory):
+    library, source = tmp_path_factory.mktemp("xla") / "frame.so", Path(__file__).with_name("xla_frame.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-I", jax.ffi.include_dir(), source, "-o", library], check=True)
+    function = ctypes.CDLL(str(library)).call_handler
+    function.restype = ctypes.c_char_p
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    handler = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(native.xla.gpu_handler, None)
+
+    def call(key, arguments, results):
+        """Returns the handler's error, if any."""
+        arrays, stream = [*arguments, *results], cuda.stream()
+        addresses = (ctypes.c_uint64 * len(arrays))(*(x.__cuda_array_interface__["data"][0] for x in arrays))
+        sizes = (ctypes.c_int64 * len(arrays))(*(x.size for x in arrays))
+        cuda.synchronize()
+        pointers = ctypes.c_void_p(handler), key.encode(), ctypes.c_void_p(int(stream.handle))
+        error = function(*pointers, len(arguments), len(results), addresses, sizes)
+        stream.synchronize()
+        return error and error.decode()
+
+    return call
+
+
+@pytest.fixture(params=["sm_80", "sm_90"])
+def lower(request, monkeypatch):
+    """Gives the launch's key, and the line of StableHLO that holds it."""
+    select(request.param)
+    monkeypatch.setattr(tegula.settings, "target", None)
+    monkeypatch.setattr(primitive, "gpu_ordinals", lambda: [0])
+
+    def lower(function, *args):
+        text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+        (line,) = (line for line in text.splitlines() if "custom_call @tegula_cuda" in line)
+        return re.search(r'launch = "(\w+)"', line)[1], line
+
+    return lower
+
+
+def workspace(line):
+    return cuda.device_array(int(re.search(r"tensor<(\d+)xui8>\)", line)[1]), np.uint8)
+
+
+@tegula.jit
+def axpy_kernel(y, x, squares, a, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.load(y + i, i < n) + a * tl.load(x + i, i < n)
+    tl.device_assert(total == total, "the sum is NaN")
+    tl.store(y + i, total, i < n)
+    tl.store(squares + i, total * total, i < n)
+
+
+def axpy(y, x, **options):
+    squares = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return kernel_call(axpy_kernel, InOut(y), x, squares, 2.0, x.size, 128, grid=(3,), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"launch_cooperative_grid": True}])
+def test_a_mapped_call_in_place(lower, call_handler, rng, options):
+    y, x = (rng.integers(-9, 9, shape).astype(np.float32) for shape in ((4, 301), 301))
+    key, line = lower(jax.vmap(lambda y, x: axpy(y, x, **options), (0, None)), y, x)
+    assert "output_tuple_indices = [0], operand_index = 0" in line
+    total, squares = cuda.to_device(y), cuda.device_array_like(y)
+    assert call_handler(key, [total, cuda.to_device(x)], [total, squares]) is None
+    np.testing.assert_array_equal(total.copy_to_host(), y + 2 * x)
+    np.testing.assert_array_equal(squares.copy_to_host(), (y + 2 * x) ** 2)
+
+
+def test_a_failed_check_becomes_xlas_error(lower, call_handler):
+    x = np.ones(300, np.float32)
+    key, line = lower(lambda y, x: axpy(y, x, debug=True), x, x)
+    total, results = cuda.to_device(x), [cuda.device_array_like(x), workspace(line)]
+    assert call_handler(key, [total, cuda.to_device(x)], [total, *results]) is None
+    x[130] = np.nan
+    error = call_handler(key, [total, cuda.to_device(x)], [total, *results])
+    assert re.search(r"the sum is NaN\s+at .*test_jax_cuda.py:\d+, in program \(1, 0, 0\).*\[2\]", error)
+
+
+def test_frames_that_do_not_fit_the_kernel_are_refused(lower, call_handler):
+    key, _ = lower(axpy, *np.ones((2, 300), np.float32))
+    y, x, out, longer = (cuda.to_device(np.ones(size, np.float32)) for size in (300, 300, 300, 301))
+    assert "another process" in call_handler("unknown", [y, x], [y, out])
+    assert "`squares` of axpy_kernel is missing" in call_handler(key, [y, x], [y])
+    assert "has 301 elements" in call_handler(key, [y, longer], [y, out])
+    assert "not aligned" in call_handler(key, [y, longer[1:]], [y, out])
+    assert "shares memory with `x`" in call_handler(key, [y, x], [y, x])
+    np.testing.assert_array_equal(y.copy_to_host(), 1)
+
+
+@tegula.jit
+def square_kernel(a, out, n, rows):
+    source = tl.make_tensor_descriptor(a, [tl.load(rows) if rows is not None else n, n], [n, 1], [64, 64])
+    tile = source.load([0, 0])
+    tl.make_tensor_descriptor(out, [n, n], [n, 1], [64, 64]).store([0, 0], tl.dot(tile, tile).to(tl.float16))
+
+
+@pytest.mark.parametrize("rows", [None, np.array([48], np.int32)])
+def test_tensor_descriptors_follow_each_item(lower, call_handler, rng, rows):
+    def square(a):
+        return kernel_call(square_kernel, a, jax.ShapeDtypeStruct(a.shape, jnp.float16), 48, rows, grid=(1,))
+
+    a = rng.integers(-2, 3, (2, 48, 48)).astype(np.float16)
+    key, line = lower(jax.vmap(square), a)
+    arguments = [cuda.to_device(each) for each in (a, rows) if each is not None]
+    results = [cuda.device_array_like(a), *([workspace(line)] if "xui8" in line else [])]
+    assert call_handler(key, arguments, results) is None
+    np.testing.assert_array_equal(results[0].copy_to_host(), a @ a)
