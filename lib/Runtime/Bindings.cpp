@@ -1,4 +1,6 @@
+#include "Dispatch/Dispatch.h"
 #include "Xla/Launch.h"
+
 #include "tegula/Runtime/Pool.h"
 
 #include <nanobind/nanobind.h>
@@ -45,4 +47,6 @@ NB_MODULE(_runtime, m) {
   m.def("default_thread_count", defaultThreadCount);
   m.def("run_grid", runFromPython);
   tegula::xla::addToModule(m);
+  if (!tegula::dispatch::addToModule(m.ptr()))
+    throw nb::python_error();
 }

@@ -3,9 +3,10 @@
 import importlib
 
 from tegula import compiler, hooks, language, runtime, settings, tuning
-from tegula.compiler import compile
+from tegula.compiler import compile, export, load
 from tegula.errors import (
     ArgumentError,
+    BundleError,
     CompilationError,
     InternalError,
     KernelFault,
@@ -40,6 +41,7 @@ __all__ = [
     "ArgumentError",
     "AsyncCompileMode",
     "Autotuner",
+    "BundleError",
     "CompilationError",
     "Config",
     "FutureKernel",
@@ -64,10 +66,12 @@ __all__ = [
     "compile",
     "compiler",
     "constexpr_function",
+    "export",
     "heuristics",
     "hooks",
     "jit",
     "language",
+    "load",
     "must_use_result",
     "next_power_of_2",
     "register_adapter",

@@ -51,6 +51,10 @@ class SettingError(TegulaError, ValueError):
     """A setting, compile option or target has a value that we do not know."""
 
 
+class BundleError(TegulaError):
+    """Kernels cannot be exported, or a file is not a bundle that we can load."""
+
+
 class OutOfResources(TegulaError):
     """A kernel needs more of something than the device has."""
 

@@ -24,7 +24,7 @@ def register_adapter(kind: type, convert: Callable[[Any], Any] | None) -> None:
 
     The result is an array, a number, or a tuple or named tuple of arguments.
     """
-    if not isinstance(kind, type) or kind.__module__ in ("builtins", "numpy", "torch"):
+    if not isinstance(kind, type) or kind.__module__.partition(".")[0] in ("builtins", "numpy", "torch"):
         raise ArgumentError(f"an adapter is for a class of your own, not for {kind!r}")
     if convert is None:
         _adapters.pop(kind, None)

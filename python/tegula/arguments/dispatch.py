@@ -1,28 +1,81 @@
-"""Warm launches: remembers what Python did with a call, so that `lib/Runtime` can do the same alone.
+"""Warm launches: remembers what Python did with a call, so that `lib/Runtime/Dispatch` can do it alone.
 
 Native code decides nothing. It reduces a call to a fingerprint that is at least as fine as anything
-that Python specialises on or checks, and looks that up. Whatever it has not seen goes to Python.
+that Python specialises on or checks, and looks that up. Whatever it has not seen goes to Python, as
+does every call where nothing of ours is compiled.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
+import importlib
+import os
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from tegula import hooks, settings
-from tegula.frontend.dependencies import Watch
+from tegula.arguments.adapters import adapt, is_mock
+from tegula.arguments.binding import CONSTANT_KINDS, Binding, as_value
+from tegula.arguments.buffers import Unusable
+from tegula.arguments.placement import Placement, stream_handle
+from tegula.backends.interface import Buffer, Metadata
+from tegula.frontend.dependencies import MISSING, Dependencies, Watch
+from tegula.language.constants import constexpr
 
-SlowPath = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+SlowPath: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+_TABLE_LIMIT = 4096
+_SLOT_TYPES = {
+    **{"u1": "?", "i8": "b", "u8": "B", "i16": "h", "u16": "H", "i32": "i", "u32": "I"},
+    **{"i64": "q", "u64": "Q", "fp32": "f", "fp64": "d"},
+}
 
 
 def present_state() -> tuple[Watch, ...]:
-    """Holds while no setting changes and no hook wants to see launches."""
-    revision = Watch(vars(settings), "_revision", settings._revision)
-    return revision, Watch(hooks.before_launch.calls), Watch(hooks.after_launch.calls)
+    """Holds while no setting changes and no hook wants to see or change anything."""
+    chains = hooks.before_launch, hooks.after_launch, hooks.edit_stages
+    return Watch(vars(settings), "_revision", settings._revision), *(Watch(chain.calls) for chain in chains)
+
+
+def _resolve(value: Any) -> Any:
+    """What native code cannot tell from a value's type."""
+    torch = sys.modules.get("torch")
+    if torch and type(value) in (torch.Tensor, torch.nn.Parameter):
+        _native().register_exchange(type(value), getattr(value, "__dlpack_c_exchange_api__", None))
+    value = adapt(value)
+    if isinstance(value, (*CONSTANT_KINDS, tuple)) and not isinstance(value, Buffer):
+        return value
+    resolved = as_value(value)
+    if isinstance(resolved, Buffer) and is_mock(resolved):
+        raise Unusable("has no memory")
+    return resolved
+
+
+@functools.cache
+def _native() -> Any:
+    try:
+        module = importlib.import_module("tegula._native._runtime")
+    except ImportError:
+        return None
+    module.configure_dispatch(
+        np.ndarray, np.generic, constexpr, Buffer, CONSTANT_KINDS, _resolve, stream_handle, MISSING
+    )
+    # A child may have other CPUs than its parent had, and has none of its CUDA contexts.
+    os.register_at_fork(after_in_child=lambda: setattr(settings, "_revision", object()))
+    return module
 
 
 class Dispatcher:
+    """`call(grid, *args, **kwargs)` does what `slow(grid, args, kwargs)` does.
+
+    The parameters `by_value` count by their exact values. With `inner` it stands for a wrapper, which
+    adds keywords that are `computed` or remembered, and forwards.
+    """
+
     def __init__(
         self,
         names: Sequence[str],
@@ -33,17 +86,103 @@ class Dispatcher:
         inner: Dispatcher | None = None,
         computed: Mapping[str, Callable[[dict[str, Any]], Any]] | None = None,
     ) -> None:
-        self.names, self.by_value, self.defaults = names, by_value, defaults
-        self.call: Callable[..., Any] = lambda grid, /, *args, **kwargs: slow(grid, args, kwargs)
-
-    def bind(self, grid: Any) -> Callable[..., Any]:
-        return functools.partial(self.call, grid)
-
-    def remember_launch(self, *details: Any) -> None:
-        """Python runs every launch."""
-
-    def remember_keywords(self, *details: Any) -> None:
-        """Python runs every launch."""
+        self.names, self.by_value, self.defaults = tuple(map(sys.intern, names)), by_value, defaults or {}
+        self._table: dict[bytes, tuple[Any, ...]] = {}
+        self.call: Any
+        self.bind: Callable[[Any], Callable[..., Any]]
+        if _native() is None:
+            self.call = lambda grid, /, *args, **kwargs: slow(grid, args, kwargs)
+            self.bind = functools.partial(functools.partial, self.call)
+            return
+        self.call = _native().Dispatcher(
+            self.names,
+            {name: position for position, name in enumerate(self.names)},
+            bytes(name in by_value for name in self.names),
+            tuple(self.defaults.get(name, MISSING) for name in self.names),
+            slow,
+            self._table,
+            inner and inner.call,
+            None if computed is None else tuple(computed.items()),
+            takes_stream,
+        )
+        self.bind = self.call.bind
 
     def forget(self) -> None:
-        """Python runs every launch."""
+        self._table.clear()
+
+    def remember_launch(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        kernel: Any,
+        binding: Binding,
+        placement: Placement,
+        watches: Sequence[Watch],
+        implied: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Calls like this one launch `kernel` while `watches` hold. A grid function also sees `implied`."""
+        metadata = kernel.metadata
+        types = [
+            "P" if each.type[0] == "*" else _SLOT_TYPES.get(each.type, "") for each in metadata.parameters
+        ]
+        if not all(types) or len(types) != len(binding.values) or kernel._process.launcher is None:
+            return
+        if not settings.native_dispatch or _native() is None or not all(watch.holds() for watch in watches):
+            return
+        if route := _route(kernel._process.launcher, metadata, binding, placement):
+            self._remember(
+                args, kwargs, watches, (kernel, "".join(types).encode(), *route, implied or None), len(types)
+            )
+
+    def remember_keywords(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        added: Mapping[str, Any],
+        owner: Any,
+        notes: Mapping[str, Any],
+        watches: Sequence[Watch],
+    ) -> None:
+        if settings.native_dispatch and _native() is not None:
+            self._remember(args, kwargs, watches, (dict(added), owner, dict(notes)))
+
+    def _remember(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        watches: Sequence[Watch],
+        action: tuple[Any, ...],
+        passed: int | None = None,
+    ) -> None:
+        found = self.call.fingerprint(*args, **kwargs)
+        if found is None or passed not in (None, found[1]):
+            return
+        key, _, pinned = found
+        # An object counts by its identity, so what is inside it must be watched.
+        objects = [each for each in pinned if not isinstance(each, (*CONSTANT_KINDS, bool, type, enum.Enum))]
+        if any(type(each).__hash__ is None or hasattr(each, "__dlpack__") for each in objects):
+            return
+        if objects:
+            watches = (*watches, *Dependencies(*objects).watches)
+        if len(self._table) >= _TABLE_LIMIT:
+            self._table.clear()
+        self._table[key] = (tuple(watches), *action, pinned)
+
+
+def _route(
+    launcher: Any, metadata: Metadata, binding: Binding, placement: Placement
+) -> tuple[tuple[int, ...], Callable[[Any], None]] | None:
+    """How native code launches, and how a failure is raised. None if the launcher has work for Python."""
+    if metadata.target.startswith("cpu") and not getattr(launcher, "needs_python", False):
+        from tegula.backends.faults import fault_error
+
+        def raise_fault(record: Sequence[int]) -> None:
+            raise fault_error(metadata, record)
+
+        threads = settings.num_threads or _native().default_thread_count()
+        return (launcher.entry, launcher.scratch_bytes, threads), raise_fault
+    is_resident = all(buffer.device is not None for _, buffer in binding.buffers())
+    if not metadata.target.startswith("cuda") or not is_resident or settings.warn_low_occupancy:
+        return None
+    plan = launcher.native(placement.device)
+    return plan and (tuple(plan), launcher.raise_status)

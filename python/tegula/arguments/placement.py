@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tegula import settings
 from tegula.backends import plugins
@@ -64,3 +64,13 @@ def place(kernel_name: str, buffers: Iterable[tuple[str, Buffer]], compiled_for:
     stream = next((buffer.stream for _, buffer in resident if buffer.stream is not None), None)
     simulated = forced.partition(":")[2] if forced else ""
     return Placement(target_of_device(device, simulated), stream, device)
+
+
+def stream_handle(stream: Any) -> int:
+    """A CUstream, from a number or from the stream object of any framework."""
+    if hasattr(stream, "__cuda_stream__"):
+        stream = stream.__cuda_stream__()[1]
+    try:
+        return int(getattr(stream, "cuda_stream", getattr(stream, "handle", stream)))
+    except (TypeError, ValueError):
+        raise ArgumentError(f"`stream` must be a CUDA stream or its handle, but is {stream!r}") from None

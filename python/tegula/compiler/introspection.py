@@ -39,7 +39,7 @@ class Introspection(abc.ABC):
 
     def inspect_asm(self) -> str:
         """PTX, or the CPU's assembly."""
-        return self._listing("ptx", "asm", "assembly")
+        return self._listing("ptx", "asm")
 
     def inspect_sass(self) -> str:
         return self._listing("sass")

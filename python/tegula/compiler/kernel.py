@@ -14,7 +14,7 @@ from tegula.arguments.binding import Binding, Value
 from tegula.arguments.conforming import conform, name_arguments, positional_names
 from tegula.arguments.dispatch import Dispatcher, present_state
 from tegula.arguments.grids import resolve_grid
-from tegula.arguments.placement import Placement, place
+from tegula.arguments.placement import Placement, place, stream_handle
 from tegula.backends import backend_for
 from tegula.backends.interface import OPTION_NAMES, Backend, Buffer, Grid, Launcher, Metadata, Options
 from tegula.compiler import ir_files
@@ -139,7 +139,7 @@ class CompiledKernel(Introspection):
         return self._on_device().module_handle if self.metadata.target.startswith("cuda") else None
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
-        return self._dispatcher(check_size=True).bind(grid)
+        return (self._process.dispatchers.get(True) or self._dispatcher(check_size=True)).bind(grid)
 
     @property
     def run(self) -> Callable[..., None]:
@@ -180,18 +180,26 @@ class CompiledKernel(Introspection):
 
     def _dispatcher(self, check_size: bool) -> Dispatcher:
         dispatchers = self._process.dispatchers
+
+        def launch(grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CompiledKernel:
+            teach = dispatchers[check_size] if self._has_common_facts else None
+            return self._launch_directly(grid, args, kwargs, teach, check_size)
+
         if check_size not in dispatchers:
-            constants = {
-                name: each.value for name, each in self.signature.items() if isinstance(each, Constant)
-            }
+            names = list(self.signature)
             dispatchers[check_size] = Dispatcher(
-                list(self.signature),
-                lambda grid, args, kwargs: self._launch_directly(grid, args, kwargs, check_size),
-                by_value=constants,
-                defaults=constants,
-                takes_stream="stream" not in self.signature,
+                names, launch, self._constants, takes_stream="stream" not in names
             )
         return dispatchers[check_size]
+
+    @property
+    def _constants(self) -> dict[str, Any]:
+        return {name: each.value for name, each in self.signature.items() if isinstance(each, Constant)}
+
+    @property
+    def _has_common_facts(self) -> bool:
+        """Whether it assumes only what `@jit` specialises on, which is all that a warm launch tells apart."""
+        return all(each.divisibility in (1, 16) for _, each in runtime_arguments(self.signature))
 
     def _name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         extra = {name: kwargs[name] for name in kwargs.keys() & OPTION_NAMES - self.signature.keys()}
@@ -206,22 +214,28 @@ class CompiledKernel(Introspection):
         return name_arguments(self.name, self.signature, args, own)
 
     def _launch_directly(
-        self, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any], check_size: bool
+        self,
+        grid: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        teach: Dispatcher | None,
+        check_size: bool = True,
     ) -> CompiledKernel:
         watches = present_state()
         arguments = self._name_arguments(args, kwargs)
         binding = conform(self.metadata, self.signature, arguments, check_size)
         placement = place(self.name, binding.buffers(), self.metadata.target)
         if "stream" not in self.signature and kwargs.get("stream") is not None:
-            placement = placement._replace(stream=_stream_handle(kwargs["stream"]))
+            placement = placement._replace(stream=stream_handle(kwargs["stream"]))
         self._launch(resolve_grid(grid, self.name, {**kwargs, **arguments}), binding, placement, arguments)
 
-        # A warm launch tells apart only what `@jit` specialises on, and counts every parameter's position.
-        in_order = (
-            positional_names(self.signature, len(args), kwargs)[: len(args)] == [*arguments][: len(args)]
-        )
-        if in_order and all(each.divisibility in (1, 16) for _, each in runtime_arguments(self.signature)):
-            self._dispatcher(check_size).remember_launch(args, kwargs, self, binding, placement, watches)
+        # A warm launch gives positional arguments to the parameters in order, constants included.
+        named = positional_names(self.signature, len(args), kwargs)[: len(args)]
+        if teach and named == list(self.signature)[: len(args)]:
+            implied = {
+                name: value for name, value in self._constants.items() if name not in (*named, *kwargs)
+            }
+            teach.remember_launch(args, kwargs, self, binding, placement, watches, implied)
         return self
 
     def _launch(
@@ -264,13 +278,3 @@ def _bounds(pointer: Value) -> tuple[int, int]:
     if not isinstance(pointer, Buffer):
         return UNBOUNDED
     return pointer.storage[0] - pointer.address, pointer.storage[1] - pointer.address
-
-
-def _stream_handle(stream: Any) -> int:
-    """A CUstream, from a number or from the stream object of any framework."""
-    if hasattr(stream, "__cuda_stream__"):
-        stream = stream.__cuda_stream__()[1]
-    try:
-        return int(getattr(stream, "cuda_stream", getattr(stream, "handle", stream)))
-    except (TypeError, ValueError):
-        raise ArgumentError(f"`stream` must be a CUDA stream or its handle, but is {stream!r}") from None

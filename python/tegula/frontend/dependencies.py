@@ -53,7 +53,7 @@ def assigned_names(statements: list[ast.stmt]) -> frozenset[str]:
 
 
 class Watch(NamedTuple):
-    """A condition that must hold for compiled code to be current. `lib/Runtime/Dispatch.cpp` tests it too.
+    """A condition that must hold for compiled code to be current. `lib/Runtime/Dispatch` tests it too.
 
     With a name, an item of a dict or an attribute of anything else is still `value`. With none, a
     closure cell still holds `value`, a list is empty, or a function returns True.

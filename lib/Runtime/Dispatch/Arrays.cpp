@@ -1,0 +1,151 @@
+// Reads arrays with no call into Python: NumPy's by layout, and tensors by DLPack's exchange API.
+#include "Dispatch.h"
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#include <numpy/ndarraytypes.h>
+
+#include <cstdlib>
+#include <cstring>
+
+namespace tegula::dispatch {
+
+/// DLPack 1.x's `DLTensor`.
+struct Tensor {
+  void *data;
+  int32_t deviceType, deviceId, rank;
+  uint8_t code, bits;
+  uint16_t lanes;
+  const int64_t *shape, *strides;
+  uint64_t byteOffset;
+};
+
+/// DLPack 1.x's `DLPackExchangeAPI`.
+struct Exchange {
+  uint32_t major, minor;
+  const Exchange *previous;
+  void *allocate, *exportManaged, *importManaged;
+  int (*describe)(void *object, Tensor *out);
+  int (*currentStream)(int32_t deviceType, int32_t deviceId, void **out);
+};
+
+namespace {
+
+constexpr int32_t hostDevice = 1, cudaDevice = 2, pinnedDevice = 3;
+
+struct Registered {
+  PyTypeObject *type;
+  const Exchange *exchange;
+};
+InlineVector<Registered, 4> exchanges;
+
+/// False for misaligned elements. Strides count `unit` bytes.
+template <typename Int>
+bool measure(Array &array, int rank, const Int *shape, const Int *strides, int64_t unit) {
+  array.low = array.address;
+  array.high = array.address + array.itemSize;
+  uint64_t offsets = array.address;
+  for (int axis = 0; axis < rank; ++axis) {
+    if (shape[axis] == 0) {
+      array.low = array.high = array.address;
+      return true;
+    }
+    if (shape[axis] > 1) {
+      int64_t step = strides[axis] * unit;
+      offsets |= step;
+      (step < 0 ? array.low : array.high) += (shape[axis] - 1) * step;
+    }
+  }
+  return array.itemSize && (offsets & (array.itemSize - 1)) == 0;
+}
+
+} // namespace
+
+bool readNumpy(PyObject *object, Array &array) {
+  auto *fields = reinterpret_cast<PyArrayObject_fields *>(object);
+  const PyArray_Descr *type = fields->descr;
+  array = {.address = reinterpret_cast<uint64_t>(fields->data),
+           .elementType = uint64_t(uint32_t(type->type_num)) << 8 | uint8_t(type->byteorder),
+           .itemSize = uint64_t(type->elsize),
+           .device = -1,
+           .readonly = !(fields->flags & NPY_ARRAY_WRITEABLE)};
+  return measure(array, fields->nd, fields->dimensions, fields->strides, 1);
+}
+
+bool readTensor(const Exchange &exchange, PyObject *object, Array &array) {
+  Tensor tensor;
+  if (exchange.describe(object, &tensor) || (tensor.rank && !tensor.strides))
+    return false;
+  bool onHost = tensor.deviceType == hostDevice || tensor.deviceType == pinnedDevice;
+  if (!onHost && tensor.deviceType != cudaDevice)
+    return false;
+  // A lazily negated tensor's memory does not hold its values, and DLPack cannot say so.
+  PyObject *negated = PyObject_CallMethodNoArgs(object, known.isNeg);
+  Py_XDECREF(negated);
+  if (negated != Py_False)
+    return false;
+  array = {.address = reinterpret_cast<uint64_t>(tensor.data) + tensor.byteOffset,
+           .elementType = uint64_t(tensor.code) << 24 | uint64_t(tensor.bits) << 16 | tensor.lanes,
+           .itemSize = tensor.bits / 8u,
+           .device = onHost ? -1 : tensor.deviceId,
+           .exchange = &exchange};
+  return measure(array, tensor.rank, tensor.shape, tensor.strides, array.itemSize) &&
+         (tensor.data || array.low == array.high);
+}
+
+bool readBuffer(PyObject *object, Array &array) {
+  enum { Address, ElementType, Device, Extent, Storage, Readonly, Owner, Stream };
+  auto field = [&](int index) { return PyTuple_GET_ITEM(object, index); };
+  Py_ssize_t length;
+  const char *spelled = PyUnicode_AsUTF8AndSize(field(ElementType), &length);
+  if (!spelled || length > 8 || !PyTuple_Check(field(Extent)) ||
+      PyTuple_GET_SIZE(field(Extent)) != 2)
+    return false;
+  array = {.address = PyLong_AsUnsignedLongLong(field(Address)),
+           .low = PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(field(Extent), 0)),
+           .high = PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(field(Extent), 1)),
+           .device = field(Device) == Py_None ? -1 : int32_t(PyLong_AsLong(field(Device))),
+           .readonly = PyObject_IsTrue(field(Readonly)) != 0,
+           .stream = field(Stream) == Py_None ? nullptr : field(Stream)};
+  for (Py_ssize_t index = 0; index < length; ++index)
+    array.elementType = array.elementType << 8 | uint8_t(spelled[index]);
+  // The first number in "bf16" or "fp8e5" is the width.
+  int bits = std::atoi(spelled + std::strcspn(spelled, "0123456789"));
+  array.itemSize = std::max(1, bits / 8);
+  return !PyErr_Occurred();
+}
+
+const Exchange *exchangeFor(PyTypeObject *type) {
+  for (const Registered &each : exchanges)
+    if (each.type == type)
+      return each.exchange;
+  return nullptr;
+}
+
+bool registerExchange(PyTypeObject *type, PyObject *capsule) {
+  if (!PyCapsule_IsValid(capsule, "dlpack_exchange_api"))
+    return false;
+  auto *exchange =
+      static_cast<const Exchange *>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+  while (exchange && exchange->major != 1)
+    exchange = exchange->previous;
+  if (!exchange || !exchange->describe)
+    return false;
+  if (!exchangeFor(type)) {
+    Py_INCREF(type);
+    exchanges.push({type, exchange});
+  }
+  return true;
+}
+
+bool streamOf(const Array &array, std::optional<void *> &stream) {
+  if (array.device < 0)
+    return true;
+  if (array.exchange)
+    return array.exchange->currentStream(cudaDevice, array.device, &stream.emplace()) == 0;
+  if (array.stream)
+    stream = PyLong_AsVoidPtr(array.stream);
+  return !PyErr_Occurred();
+}
+
+} // namespace tegula::dispatch

@@ -1,0 +1,117 @@
+// Warm launches. python/tegula/arguments/dispatch.py explains the scheme and fills the tables.
+//
+// A function here that returns false means "leave this call to Python". It may have set an
+// exception, which is dropped unless it is an interrupt: Python will meet the same problem, and say
+// it better.
+#pragma once
+
+#include "InlineVector.h"
+
+#include <Python.h>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+
+namespace tegula::dispatch {
+
+/// Python objects that `configure_dispatch` was given. They live as long as the process.
+struct Known {
+  PyTypeObject *ndarray, *numpyScalar, *constexprType, *buffer;
+  PyObject *constantKinds; ///< Types that are compiled in wherever they are passed.
+  PyObject *resolve;       ///< Applies adapters, and makes a `Buffer` of any other array.
+  PyObject *streamHandle;
+  PyObject *missing;
+  PyObject *item, *value, *isNeg, *stream; ///< Names.
+};
+extern Known known;
+
+/// Owns references until a call ends.
+class Keeper {
+public:
+  PyObject *take(PyObject *object) {
+    if (object)
+      objects.push(object);
+    return object;
+  }
+  ~Keeper() {
+    for (PyObject *object : objects)
+      Py_DECREF(object);
+  }
+
+private:
+  InlineVector<PyObject *, 16> objects;
+};
+
+struct Exchange;
+
+struct Array {
+  uint64_t address, low, high;
+  uint64_t elementType; ///< Equal only for equal types. Its meaning depends on the framework.
+  uint64_t itemSize;
+  int32_t device; ///< -1 for the host.
+  bool readonly;
+  const Exchange *exchange; ///< Knows the current stream, if set.
+  PyObject *stream;         ///< Or else this does, if set.
+};
+
+bool readNumpy(PyObject *object, Array &array);
+bool readBuffer(PyObject *object, Array &array);
+bool readTensor(const Exchange &exchange, PyObject *object, Array &array);
+const Exchange *exchangeFor(PyTypeObject *type);
+bool registerExchange(PyTypeObject *type, PyObject *capsule);
+/// Leaves `stream` empty if the array's framework names none.
+bool streamOf(const Array &array, std::optional<void *> &stream);
+
+/// A value that the kernel is passed.
+struct Leaf {
+  enum Kind : uint8_t { Signed, Unsigned, Float, Pointer } kind;
+  uint64_t bits;
+};
+
+/// Reduces arguments to words. Two calls with the same words get the same treatment from Python.
+class Fingerprint {
+public:
+  explicit Fingerprint(Keeper &keeper) : keeper(keeper) {}
+
+  void addAbsent();
+  bool addConstant(PyObject *value, int depth = 0);
+  bool addArgument(PyObject *value, int depth = 0);
+  /// The words as bytes, once it is known which arrays overlap.
+  PyObject *finish();
+
+  InlineVector<Leaf, 32> leaves;
+  InlineVector<Array, 12> arrays;
+  /// Objects that stand in the words by address, and so must outlive them.
+  InlineVector<PyObject *, 8> pinned;
+
+private:
+  bool addResolved(PyObject *value, int depth);
+  bool addNumber(PyObject *value);
+  bool addArray(const Array &array, uint64_t framework);
+  void pin(void *object);
+
+  Keeper &keeper;
+  InlineVector<uint64_t, 96> words;
+};
+
+using Grid = std::array<int32_t, 3>;
+
+/// Fills a slot for each leaf. `types` has a letter for each, as Python's `struct` has them.
+bool packSlots(const Fingerprint &fingerprint, PyObject *types, InlineVector<uint64_t, 32> &slots);
+
+/// `plan` is a tuple of numbers. For the CPU: entry, scratch bytes, threads. For a GPU:
+/// cuLaunchKernel, cuCtxGetCurrent, context, function, threads, shared bytes, and the grid's
+/// limits.
+bool isGpuPlan(PyObject *plan);
+bool canLaunch(PyObject *plan, const Grid &grid);
+
+/// False only with an exception that must be raised: the kernel may have run. `onFailure` is called
+/// with a fault record or a CUDA status, to raise it.
+bool launch(PyObject *plan, const Grid &grid, InlineVector<uint64_t, 32> &slots, void *stream,
+            PyObject *onFailure);
+
+/// Adds `Dispatcher`, `configure_dispatch` and `register_exchange` to a module.
+bool addToModule(PyObject *module);
+
+} // namespace tegula::dispatch

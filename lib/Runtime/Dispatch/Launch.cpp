@@ -1,0 +1,158 @@
+#include "Dispatch.h"
+
+#include "tegula/Runtime/Pool.h"
+
+#include <bit>
+#include <utility>
+
+namespace tegula::dispatch {
+
+namespace {
+
+enum CpuField { Entry, ScratchBytes, Threads, CpuFields };
+enum GpuField {
+  LaunchKernel,
+  GetContext,
+  Context,
+  Function,
+  BlockThreads,
+  SharedBytes,
+  GridLimits
+};
+
+template <typename T> T field(PyObject *plan, int index) {
+  return (T)PyLong_AsSize_t(PyTuple_GET_ITEM(plan, index));
+}
+
+double asDouble(const Leaf &leaf) {
+  if (leaf.kind == Leaf::Float)
+    return std::bit_cast<double>(leaf.bits);
+  return leaf.kind == Leaf::Signed ? double(int64_t(leaf.bits)) : double(leaf.bits);
+}
+
+template <typename T> bool packInteger(const Leaf &leaf, uint64_t &slot) {
+  slot = std::make_unsigned_t<T>(leaf.bits);
+  if (leaf.kind == Leaf::Signed)
+    return std::in_range<T>(int64_t(leaf.bits));
+  return leaf.kind == Leaf::Unsigned && std::in_range<T>(leaf.bits);
+}
+
+bool pack(const Leaf &leaf, char type, uint64_t &slot) {
+  switch (type) {
+  case 'P':
+    return packInteger<uint64_t>(leaf, slot) || leaf.kind == Leaf::Pointer;
+  case 'b':
+    return packInteger<int8_t>(leaf, slot);
+  case 'B':
+    return packInteger<uint8_t>(leaf, slot);
+  case 'h':
+    return packInteger<int16_t>(leaf, slot);
+  case 'H':
+    return packInteger<uint16_t>(leaf, slot);
+  case 'i':
+    return packInteger<int32_t>(leaf, slot);
+  case 'I':
+    return packInteger<uint32_t>(leaf, slot);
+  case 'q':
+    return packInteger<int64_t>(leaf, slot);
+  case 'Q':
+    return packInteger<uint64_t>(leaf, slot);
+  case '?':
+    slot = asDouble(leaf) != 0;
+    return true;
+  case 'f':
+    slot = std::bit_cast<uint32_t>(float(asDouble(leaf)));
+    return true;
+  case 'd':
+    slot = std::bit_cast<uint64_t>(asDouble(leaf));
+    return true;
+  }
+  return false;
+}
+
+bool wasInterrupted() {
+  PyGILState_STATE state = PyGILState_Ensure();
+  bool interrupted = PyErr_CheckSignals() != 0;
+  PyGILState_Release(state);
+  return interrupted;
+}
+
+bool report(PyObject *onFailure, PyObject *details) {
+  Keeper keeper;
+  if (keeper.take(details) && keeper.take(PyObject_CallOneArg(onFailure, details)))
+    PyErr_SetString(PyExc_SystemError, "a launch failed, but its failure was not raised");
+  return false;
+}
+
+bool launchOnCpu(PyObject *plan, const Grid &grid, const uint64_t *slots, PyObject *onFailure) {
+  runtime::CpuKernel kernel{field<TegulaKernel>(plan, Entry), field<size_t>(plan, ScratchBytes)};
+  int threads = field<int>(plan, Threads);
+  TegulaFault fault{};
+  PyThreadState *state = PyEval_SaveThread();
+  runtime::Outcome outcome = runGrid(kernel, slots, grid.data(), threads, &fault, wasInterrupted);
+  PyEval_RestoreThread(state);
+  if (outcome == runtime::Outcome::OutOfMemory)
+    PyErr_NoMemory();
+  if (PyErr_Occurred())
+    return false;
+  if (outcome != runtime::Outcome::Fault)
+    return true;
+  using Word = long long;
+  return report(onFailure, Py_BuildValue("(LLLLLL)", Word(fault.site), Word(fault.program[0]),
+                                         Word(fault.program[1]), Word(fault.program[2]),
+                                         Word(fault.lane), Word(fault.detail)));
+}
+
+bool launchOnGpu(PyObject *plan, const Grid &grid, InlineVector<uint64_t, 32> &slots, void *stream,
+                 PyObject *onFailure) {
+  using Launch = int (*)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                         unsigned, void *, void **, void **);
+  InlineVector<void *, 32> parameters;
+  for (uint64_t &slot : slots)
+    parameters.push(&slot);
+  auto launchKernel = field<Launch>(plan, LaunchKernel);
+  auto *function = field<void *>(plan, Function);
+  auto threads = field<unsigned>(plan, BlockThreads), shared = field<unsigned>(plan, SharedBytes);
+  // The driver blocks when its queue is full.
+  PyThreadState *state = PyEval_SaveThread();
+  int status = launchKernel(function, grid[0], grid[1], grid[2], threads, 1, 1, shared, stream,
+                            parameters.begin(), nullptr);
+  PyEval_RestoreThread(state);
+  return status == 0 || report(onFailure, PyLong_FromLong(status));
+}
+
+} // namespace
+
+bool packSlots(const Fingerprint &fingerprint, PyObject *types, InlineVector<uint64_t, 32> &slots) {
+  if (size_t(PyBytes_GET_SIZE(types)) != fingerprint.leaves.size())
+    return false;
+  const char *type = PyBytes_AS_STRING(types);
+  for (const Leaf &leaf : fingerprint.leaves) {
+    uint64_t slot;
+    if (!pack(leaf, *type++, slot))
+      return false;
+    slots.push(slot);
+  }
+  return true;
+}
+
+bool isGpuPlan(PyObject *plan) { return PyTuple_GET_SIZE(plan) > CpuFields; }
+
+bool canLaunch(PyObject *plan, const Grid &grid) {
+  if (!isGpuPlan(plan))
+    return true;
+  for (int axis = 0; axis < 3; ++axis)
+    if (size_t(grid[axis]) > field<size_t>(plan, GridLimits + axis))
+      return false;
+  void *current = nullptr;
+  return field<int (*)(void **)>(plan, GetContext)(&current) == 0 &&
+         current == field<void *>(plan, Context);
+}
+
+bool launch(PyObject *plan, const Grid &grid, InlineVector<uint64_t, 32> &slots, void *stream,
+            PyObject *onFailure) {
+  return isGpuPlan(plan) ? launchOnGpu(plan, grid, slots, stream, onFailure)
+                         : launchOnCpu(plan, grid, slots.begin(), onFailure);
+}
+
+} // namespace tegula::dispatch
