@@ -138,18 +138,23 @@ public:
     return keeper.take(PyObject_CallOneArg(function, named));
   }
 
+  /// False if several streams are involved, since Python must then order them with events.
   bool findStream(const Fingerprint &fingerprint, std::optional<void *> &found) {
     if (stream != Py_None) {
       PyObject *handle = stream;
       if (!PyLong_CheckExact(handle))
         handle = keeper.take(PyObject_CallOneArg(known.streamHandle, stream));
       found = handle ? PyLong_AsVoidPtr(handle) : nullptr;
-      return !PyErr_Occurred();
     }
-    for (const Array &array : fingerprint.arrays)
-      if (!found && !streamOf(array, found))
+    // CU_STREAM_LEGACY is another name for the null stream.
+    auto canonical = [](void *handle) { return uintptr_t(handle) == 1 ? nullptr : handle; };
+    for (const Array &array : fingerprint.arrays) {
+      std::optional<void *> own;
+      if (!streamOf(array, own) || (own && found && canonical(*own) != canonical(*found)))
         return false;
-    return true;
+      found = own ? own : found;
+    }
+    return !PyErr_Occurred();
   }
 
   Keeper keeper;

@@ -13,7 +13,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -33,6 +33,13 @@ _SLOT_TYPES = {
     **{"u1": "?", "i8": "b", "u8": "B", "i16": "h", "u16": "H", "i32": "i", "u32": "I"},
     **{"i64": "q", "u64": "Q", "fp32": "f", "fp64": "d"},
 }
+
+
+class _Route(NamedTuple):
+    plan: tuple[int, ...]
+    """`Dispatch.h` lists its fields."""
+    raise_failure: Callable[[Any], None]
+    conditions: tuple[Watch, ...]
 
 
 def present_state() -> tuple[Watch, ...]:
@@ -129,7 +136,9 @@ class Dispatcher:
             return
         if not settings.native_dispatch or _native() is None or not all(watch.holds() for watch in watches):
             return
-        if route := _route(kernel._process.launcher, metadata, binding, placement):
+        if found := _route(kernel._process.launcher, metadata, binding, placement):
+            *route, conditions = found
+            watches = (*watches, *conditions)
             self._remember(
                 args, kwargs, watches, (kernel, "".join(types).encode(), *route, implied or None), len(types)
             )
@@ -169,10 +178,8 @@ class Dispatcher:
         self._table[key] = (tuple(watches), *action, pinned)
 
 
-def _route(
-    launcher: Any, metadata: Metadata, binding: Binding, placement: Placement
-) -> tuple[tuple[int, ...], Callable[[Any], None]] | None:
-    """How native code launches, and how a failure is raised. None if the launcher has work for Python."""
+def _route(launcher: Any, metadata: Metadata, binding: Binding, placement: Placement) -> _Route | None:
+    """None if the launcher has work that only Python does."""
     if metadata.target.startswith("cpu") and not getattr(launcher, "needs_python", False):
         from tegula.backends.faults import fault_error
 
@@ -180,9 +187,14 @@ def _route(
             raise fault_error(metadata, record)
 
         threads = settings.num_threads or _native().default_thread_count()
-        return (launcher.entry, launcher.scratch_bytes, threads), raise_fault
-    is_resident = all(buffer.device is not None for _, buffer in binding.buffers())
-    if not metadata.target.startswith("cuda") or not is_resident or settings.warn_low_occupancy:
+        return _Route((launcher.entry, launcher.scratch_bytes, threads), raise_fault, ())
+    if not metadata.target.startswith("cuda") or settings.warn_low_occupancy:
         return None
-    plan = launcher.native(placement.device)
-    return plan and (tuple(plan), launcher.raise_status)
+    devices = {buffer.device for _, buffer in binding.buffers()}
+    is_resident = None not in devices if devices else settings.target is None
+    if not is_resident or (plan := launcher.native(placement.device)) is None:
+        return None
+    from tegula.cuda import driver, streams
+
+    undirected = Watch(streams.redirection, "stream", None), Watch(streams.redirection, "kept", None)
+    return _Route(tuple(plan), functools.partial(driver.check, "cuLaunchKernel"), undirected)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -22,12 +23,14 @@ from tegula.frontend.signature import (
 )
 from tegula.language.constants import unwrap
 from tegula.language.dtypes import dtype, parse_type, spell_type
+from tegula.language.host import DescriptorParts
 from tegula.language.source import SourceFunction
 
 if TYPE_CHECKING:
     from tegula import ir
 
 _Path = tuple[int, ...]
+_DESCRIPTOR = re.compile(r"tensordesc<(?P<element>\w+)\[(?P<block>\d+(, *\d+)*)\]>")
 
 
 class ASTSource:
@@ -95,6 +98,11 @@ class ASTSource:
                     f"`{name}` of {self.name} needs a type in the signature, or a constexpr value"
                 )
             return Constant(parameter.default)
+        if match := _DESCRIPTOR.fullmatch(str(given)):
+            block = tuple(int(size) for size in match["block"].split(","))
+            base = self._describe(name, "*" + match["element"], (*path, 0))._replace(divisibility=16)  # type: ignore[call-arg]
+            sizes, strides = (Group(tuple, (Runtime(each),) * len(block)) for each in ("i32", "i64"))
+            return Group(DescriptorParts, (base, sizes, strides, *map(Constant, (block, "zero", False))))
         try:
             spelled = spell_type(given if isinstance(given, dtype) else parse_type(str(given)))
         except CompilationError:

@@ -25,7 +25,6 @@ from tegula.language.tracing import is_builtin
 
 _PLAIN = (bool, int, float, str, bytes, type(None), np.generic, dtype)
 MISSING = object()
-_CLASS_DUNDERS = ("__init__", "__annotations__")
 
 
 def is_capturable(value: Any) -> bool:
@@ -184,17 +183,16 @@ class Dependencies:
         members = []
         is_class, is_module = isinstance(owner, type), isinstance(owner, types.ModuleType)
         for name in sorted(vars(owner)) if is_module else dir(owner):
-            if name.startswith("__") and not (is_class and name in _CLASS_DUNDERS):
-                continue
-            if is_class and name == "__annotations__":
-                fields = getattr(owner, name).items()
-                members.append((name, [(field, is_constexpr_annotation(kind)) for field, kind in fields]))
-                continue
             try:
                 value = getattr(owner, name)
             except Exception:  # A property that fails cannot be read by a kernel either.
                 continue
-            if isinstance(value, types.ModuleType):
+            is_code = isinstance(value, (SourceFunction, types.FunctionType))
+            if name.startswith("__") and not (is_class and (is_code or name == "__aggregate_fields__")):
+                continue
+            if isinstance(value, property):
+                members.append((name, self._describe(value.fget)))
+            elif isinstance(value, types.ModuleType):
                 self._submodules.append((name, self._watch(owner, name)))
             elif inspect.isbuiltin(value) or inspect.ismethoddescriptor(value):
                 members.append((name, getattr(value, "__qualname__", None)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import io
 import pickle
 from typing import Any
@@ -21,7 +22,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if value.__module__.startswith("tegula.language."):
             return value.__qualname__
         state = {name: item for name, item in vars(value).items() if name not in _REMADE}
-        scope = value.__wrapped__.__globals__  # type: ignore[attr-defined]
+        scope = inspect.unwrap(value.__wrapped__).__globals__  # type: ignore[attr-defined]
         # A patched source can read globals that the function's own code never mentions.
         reached = {name: scope[name] for name in global_names(value) if name in scope}
         return object.__new__, (type(value),), (state, reached), None, None, _restore
@@ -30,7 +31,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _restore(function: Any, saved: tuple[dict[str, Any], dict[str, Any]]) -> None:
     state, reached = saved
     vars(function).update(state)
-    function.fn = function.__wrapped__
+    function.fn = inspect.unwrap(function.__wrapped__)
     function.fn.__globals__.update(reached)
     if hasattr(function, "_start_afresh"):
         function._start_afresh()
