@@ -32,7 +32,7 @@ struct Dispatcher {
 };
 
 enum LaunchEntry { Watches, Result, Types, Plan, OnFailure, Implied };
-enum KeywordEntry { Added = 1, Owner, Notes };
+enum KeywordEntry { Added = 1, OwnerDict, Notes };
 
 PyObject *item(PyObject *tuple, Py_ssize_t index) { return PyTuple_GET_ITEM(tuple, index); }
 
@@ -191,10 +191,7 @@ bool passThroughWrapper(const Dispatcher &wrapper, Call &call) {
   for (Py_ssize_t at = 0; PyDict_Next(item(entry, Added), &at, &name, &value);)
     if (!call.set(name, value))
       return false;
-  for (Py_ssize_t at = 0; PyDict_Next(item(entry, Notes), &at, &name, &value);)
-    if (PyObject_SetAttr(item(entry, Owner), name, value))
-      return false;
-  return true;
+  return PyDict_Update(item(entry, OwnerDict), item(entry, Notes)) == 0;
 }
 
 bool readGrid(PyObject *given, Grid &grid, Keeper &keeper) {

@@ -153,7 +153,7 @@ class Dispatcher:
         watches: Sequence[Watch],
     ) -> None:
         if settings.native_dispatch and _native() is not None:
-            self._remember(args, kwargs, watches, (dict(added), owner, dict(notes)))
+            self._remember(args, kwargs, watches, (dict(added), vars(owner), dict(notes)))
 
     def _remember(
         self,

@@ -147,8 +147,8 @@ def _fit(metadata: Metadata, target: str) -> int | None:
         return 0
     from tegula.backends.cpu.machine import find_machine
 
-    needed = set(metadata.backend["features"])
-    return len(needed) if needed <= find_machine(settings.cpu_features or "").features else None
+    triple, needed = metadata.backend["triple"], metadata.backend["features"]
+    return None if find_machine(settings.cpu_features or "").lacks(triple, needed) else len(needed)
 
 
 class Bundle(Mapping[str, BundledKernel]):

@@ -1,4 +1,4 @@
-"""The C that loads and launches a GPU kernel through the driver API, as `backends/nvidia/launcher.py` does."""
+"""The C that loads and launches a GPU kernel, as `backends/nvidia/launcher.py` does in Python."""
 
 from __future__ import annotations
 
@@ -44,7 +44,8 @@ static inline CUresult tegula_load(TegulaLoaded *loaded, const TegulaImage *imag
   int major = 0, minor = 0;
   CUresult outcome = CUDA_ERROR_NO_BINARY_FOR_GPU, status = cuCtxGetDevice(&device);
   memset(loaded, 0, count * sizeof *loaded);
-  if (status || (status = cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)) ||
+  if (status ||
+      (status = cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)) ||
       (status = cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)))
     return status;
   for (int i = 0; i < count; ++i) {
@@ -156,7 +157,8 @@ def _tensor_map(index: int, recipe: Mapping[str, Any], function: Function) -> li
     fill = "NAN_REQUEST_ZERO_FMA" if recipe["fill"] == "nan" else "NONE"
     return [
         f"CUtensorMap map{index} __attribute__((aligned(128)));",
-        f"const cuuint64_t sizes{index}[] = {{{listed('sizes')}}}, strides{index}[] = {{{listed('strides')}}};",
+        f"const cuuint64_t sizes{index}[] = {{{listed('sizes')}}};",
+        f"const cuuint64_t strides{index}[] = {{{listed('strides')}}};",
         f"const cuuint32_t box{index}[] = {{{listed('box')}}};",
         f"CUresult status{index} = tegula_describe(&map{index}, CU_TENSOR_MAP_DATA_TYPE_{element}, {size}, "
         f"{len(recipe['box'])}, slots[{recipe['base']}], sizes{index}, strides{index}, box{index}, "

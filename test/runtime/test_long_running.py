@@ -1,0 +1,144 @@
+"""Threads, memory, interrupts, fork and start-up."""
+
+import concurrent.futures
+import signal
+import threading
+
+import numpy as np
+import pytest
+from runtime.support import finish, hooked, new_add, operands, run, start, write_script
+
+import tegula
+
+ADD = """
+    @tegula.jit
+    def add(x, out, n, BLOCK: tl.constexpr):
+        i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + i, tl.load(x + i, i < n) + 1, i < n)
+
+    x, out = np.zeros(4096, np.float32), np.zeros(4096, np.float32)
+"""
+
+
+def test_eight_threads_compile_and_launch_at_once(empty_cache):
+    shared, barrier = new_add(), threading.Barrier(8)
+
+    def work(number):
+        own = new_add()
+        barrier.wait(60)
+        for turn in range(60):
+            kernel, block = [(shared, 16), (shared, 17 + number), (own, 16)][turn % 3]
+            x, y, out = operands(1001)
+            y += number + turn
+            kernel[(tegula.cdiv(1001, block),)](x, y, out, 1001, block)
+            np.testing.assert_array_equal(out, x + y)
+
+    with hooked(tegula.hooks.compile_listener) as events, concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+    assert sum(not event["cache_hit"] for event in events) == 9
+
+
+@pytest.mark.slow
+def test_a_million_launches_do_not_grow_memory(tmp_path):
+    text = """
+    def resident():
+        return int(open("/proc/self/statm").read().split()[1]) * 4096
+
+    def launch(count):
+        for i in range(count // 2):
+            add[(1,)](x[:8], out, 1000 + i % 7, BLOCK=8)
+            tuned[lambda meta: (meta["BLOCK"] // 8,)](x, out, 1000 + i % 7)
+
+    tuned = tegula.autotune([tegula.Config({"BLOCK": 8})], key=["n"])(add)
+    launch(10_000)
+    before = resident(), sys.getrefcount(out), sys.getallocatedblocks()
+    launch(1_000_000)
+    after = resident(), sys.getrefcount(out), sys.getallocatedblocks()
+    print(*(late - early for late, early in zip(after, before)))
+    """
+    grown, references, blocks = map(int, run(write_script(tmp_path, ADD + text)).split())
+    assert grown < 1 << 20 and references == 0 and blocks < 1000
+
+
+@pytest.mark.slow
+def test_an_interrupt_stops_a_compile_or_a_launch_and_leaves_the_process_usable(tmp_path):
+    text = """
+    import signal
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    @tegula.constexpr_function
+    def think(for_ever):
+        if for_ever:
+            print("started", flush=True)
+        while for_ever:
+            pass
+
+    @tegula.jit
+    def slow(flag, THINK: tl.constexpr):
+        think(THINK)
+        tl.atomic_add(flag, 1)
+
+    def announce():
+        while flag[0] < 1000:
+            time.sleep(0.01)
+        print("started", flush=True)
+
+    import threading, time
+    flag = np.zeros(1, np.int64)
+    for grid, thinks, native in [(1, True, True), (2**31 - 1, False, True), (2**31 - 1, False, False)]:
+        tegula.settings.native_dispatch = native
+        slow[(1,)](flag, False)
+        flag[0] = 0
+        if not thinks:
+            threading.Thread(target=announce).start()
+        try:
+            slow[(grid, 1000)](flag, thinks)
+        except KeyboardInterrupt:
+            out[:] = 0
+            add[(64,)](x, out, 4096, 64)
+            print("stopped", out.sum(), flush=True)
+    print(len([file for file in tegula.compiler.cache.files() if not file.kind]), "locks")
+    """
+    process = start(write_script(tmp_path, ADD + text))
+    watchdog = threading.Timer(200, process.kill)
+    watchdog.start()
+    try:
+        for _ in range(3):
+            assert process.stdout.readline() == "started\n"
+            process.send_signal(signal.SIGINT)
+            assert process.stdout.readline() == "stopped 4096.0\n"
+        assert process.stdout.readline() == "0 locks\n"
+        finish(process)
+    finally:
+        watchdog.cancel()
+        process.kill()
+
+
+def test_a_forked_child_launches_and_compiles(tmp_path):
+    text = """
+    import os
+    add[(64,)](x, out, 4096, 64), add[(64,)](x, out, 4096, 64)
+    if os.fork() == 0:
+        for block in (64, 32):
+            out[:] = 0
+            add[(4096 // block,)](x, out, 4096, block)
+            print(out.sum(), flush=True)
+        os._exit(0)
+    assert os.wait()[1] == 0
+    """
+    assert run(write_script(tmp_path, ADD + text), TEGULA_NUM_THREADS="3").split() == ["4096.0"] * 2
+
+
+def test_import_loads_nothing_heavy(tmp_path):
+    heavy = {
+        "mlir",
+        "cuda",
+        "torch",
+        "rich",
+        "filelock",
+        "cloudpickle",
+        "ml_dtypes",
+        "platformdirs",
+        "asyncio",
+    }
+    assert not heavy & set(run(write_script(tmp_path, "print(*sys.modules)")).split())
