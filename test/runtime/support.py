@@ -66,6 +66,7 @@ def start(script, *arguments, **variables):
     """A Python process whose cache is beside its script."""
     package = str(Path(tegula.__file__).parents[1])
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TEGULA_")}
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each child would compile all our modules again.
     own = {
         "PYTHONPATH": package,
         "TEGULA_CACHE_DIR": str(script.parent / "cache"),

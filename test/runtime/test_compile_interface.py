@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from runtime.support import SIGNATURE, add_source, aligned, hooked, new_add, operands
 
 import tegula
 import tegula.language as tl
+from runtime.support import SIGNATURE, add_source, aligned, hooked, new_add, operands
 from tegula import backends, hooks, settings
 from tegula.backends.interpreter import InterpreterBackend
 from tegula.compiler import ASTSource, IRSource
@@ -136,6 +136,12 @@ def test_compiling_starts_at_any_stage(stage, tmp_path):
     if stage != "object":
         path.write_text(multiplying(path.read_text()))
         assert result_of(tegula.compile(IRSource(path))) == 60
+
+
+def test_tile_ir_describes_its_own_parameters(tmp_path, target):
+    path = tmp_path / "alone.ttir"
+    path.write_text(multiplying(tegula.compile(add_source(), "interpret").asm["tile"]))
+    assert result_of(tegula.compile(str(path), target)) == 60
 
 
 def test_a_later_stage_needs_a_description(tmp_path):

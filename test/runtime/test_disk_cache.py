@@ -8,9 +8,9 @@ import warnings
 
 import filelock
 import pytest
-from runtime.support import add_source, finish, hooked, operands, start, write_script
 
 import tegula
+from runtime.support import add_source, finish, hooked, operands, start, write_script
 from tegula import cli
 from tegula.compiler import CacheWarning, cache
 
@@ -108,9 +108,9 @@ def test_a_file_in_place_of_the_folder(tmp_path, monkeypatch):
 def test_a_stopped_lock_holder_is_not_waited_for_for_ever(empty_cache, monkeypatch):
     monkeypatch.setattr(cache, "LOCK_PATIENCE_SECONDS", 0.05)
     empty_cache.mkdir(parents=True)
-    with filelock.FileLock(empty_cache / f"{key(1)}.kernel.lock"), pytest.warns(CacheWarning, match="locked"):
-        with cache.exclusive(key(1)):
-            cache.write(key(1), b"made anyway")
+    held = filelock.FileLock(empty_cache / f"{key(1)}.kernel.lock")
+    with held, pytest.warns(CacheWarning, match="locked"), cache.exclusive(key(1)):
+        cache.write(key(1), b"made anyway")
     assert cache.read(key(1)) == b"made anyway"
 
 
@@ -154,7 +154,8 @@ WORKER = """
         assert (out == np.arange(8) * factor).all()
 
     misses = []
-    tegula.hooks.compile_listener.add(lambda src, cache_hit, **_: cache_hit or misses.append(src.constants[1,]))
+    listen = tegula.hooks.compile_listener.add
+    listen(lambda src, cache_hit, **_: cache_hit or misses.append(src.constants[1,]))
     print("ready", flush=True)
     sys.stdin.readline()
     for factor in range(8):

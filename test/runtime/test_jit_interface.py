@@ -7,10 +7,10 @@ import threading
 import numpy as np
 import pytest
 import torch
-from runtime.support import aligned, hooked, new_add, operands, run, write_script
 
 import tegula
 import tegula.language as tl
+from runtime.support import aligned, hooked, new_add, operands, run, write_script
 from tegula import hooks
 from tegula.runtime import mangle_type
 

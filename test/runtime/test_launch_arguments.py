@@ -5,10 +5,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from runtime.support import aligned, new_add, operands
 
 import tegula
 import tegula.language as tl
+from runtime.support import aligned, new_add, operands
 from tegula.backends.interface import Buffer
 
 add = new_add()

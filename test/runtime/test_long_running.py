@@ -6,9 +6,9 @@ import threading
 
 import numpy as np
 import pytest
-from runtime.support import finish, hooked, new_add, operands, run, start, write_script
 
 import tegula
+from runtime.support import finish, hooked, new_add, operands, run, start, write_script
 
 ADD = """
     @tegula.jit

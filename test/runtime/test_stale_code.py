@@ -7,10 +7,10 @@ import textwrap
 
 import numpy as np
 import pytest
-from runtime.support import HEADER, hooked, run, write_script
 
 import tegula
 import tegula.language as tl
+from runtime.support import HEADER, hooked, run, write_script
 
 HELPERS = """
 VALUE = 123
@@ -26,6 +26,10 @@ def outer():
 
 def plain():
     return 123
+
+import functools, types
+cached = functools.cache(functools.partial(plain))
+nested = types.SimpleNamespace(inner=types.SimpleNamespace(size=123))
 
 class Settings:
     VALUE = 123
@@ -57,6 +61,11 @@ WAYS = {
     "default": ("@tegula.jit\ndef f(g=helpers.helper):\n    return g()", "f()"),
     "list in Python": ("@tegula.constexpr_function\ndef f():\n    return helpers.TABLE[0]", "f()"),
     "function in Python": ("@tegula.constexpr_function\ndef f():\n    return helpers.plain()", "f()"),
+    "cached function": ("@tegula.constexpr_function\ndef f():\n    return helpers.cached()", "f()"),
+    "object in an object": (
+        "@tegula.constexpr_function\ndef f():\n    return helpers.nested.inner.size",
+        "f()",
+    ),
     "aggregate": ("", "helpers.Box().value"),
 }
 
@@ -102,6 +111,7 @@ CHANGES = {
     "alias": "helpers.helper.src = helpers.helper.src.replace('123', '7')",
     "helper of a helper": "helpers.helper = seven",
     "list in Python": "helpers.TABLE[0] = 7",
+    "object in an object": "helpers.nested.inner.size = 7",
     "function in Python": "helpers.plain = lambda: 7",
 }
 

@@ -12,10 +12,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runtime.support import add_source, aligned, new_add, operands
 
 import tegula
 import tegula.language as tl
+from runtime.support import add_source, aligned, new_add, operands
 
 Pair = collections.namedtuple("Pair", "first second")
 

@@ -22,6 +22,7 @@ _DTYPES = {
     "float32": "fp32",
     "float64": "fp64",
 }
+_LEGACY_STREAM = 1
 _NO_MEMORY = "is a tensor with no memory. To trace a launch, wrap it in tegula.frameworks.torch.custom_op"
 
 
@@ -123,15 +124,17 @@ def _from_dlpack(array: Any) -> Buffer:
         element_type(view.dtype),
         _extent(view.address, view.shape, view.byte_strides, view.itemsize),
     )
-    device = ordinal if kind in CUDA_DEVICE_TYPES else None
-    return Buffer(view.address, dtype, device, extent, extent, view.readonly, (array, capsule))
+    # Asked for no stream, a producer makes its data ready on the legacy one.
+    device, stream = (ordinal, _LEGACY_STREAM) if kind in CUDA_DEVICE_TYPES else (None, None)
+    return Buffer(view.address, dtype, device, extent, extent, view.readonly, (array, capsule), stream)
 
 
 def as_buffer(value: Any) -> Buffer | None:
     """None if `value` is no array."""
     if isinstance(value, Buffer):
         return value
-    if isinstance(value, np.ndarray):
+    # Mapped and managed arrays are NumPy's too, but a GPU can use them where they are.
+    if isinstance(value, np.ndarray) and not hasattr(value, "__cuda_array_interface__"):
         return _from_numpy(value)
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
         return _from_torch(value)

@@ -92,7 +92,7 @@ def _report(title: str, rows: Callable[[], _Rows]) -> bool:
     try:
         for name, value in rows():
             print(f"  {name:<26}{value}")
-    except (tegula.TegulaError, ImportError, OSError) as error:
+    except Exception as error:  # Whatever is broken, the rest of the report is still wanted.
         print(f"  {'unavailable':<26}{error}")
         return False
     return True

@@ -117,7 +117,7 @@ class BundledKernel:
                 refusals.append(str(refusal))
                 continue
             target = target or place(self.name, binding.buffers()).target
-            if (fit := _fit(kernel.metadata, target)) is not None:
+            if (fit := _fit(kernel, target)) is not None:
                 fitting.append((fit, assumptions(kernel), kernel, arguments))
         if not target:
             reasons = "".join(f"\n  {reason}" for reason in dict.fromkeys(refusals))
@@ -136,13 +136,16 @@ class BundledKernel:
         return best
 
 
-def _fit(metadata: Metadata, target: str) -> int | None:
+def _fit(kernel: CompiledKernel, target: str) -> int | None:
     """Higher for code that uses more of the machine, and None if it cannot run there."""
+    metadata = kernel.metadata
     kind = metadata.target.partition(":")[0]
     if kind != target.partition(":")[0]:
         return None
     if kind == "cuda":
-        return generation(metadata.target) if generation(metadata.target) <= generation(target) else None
+        own, present = generation(metadata.target), generation(target)
+        is_portable = f".target sm_{own}a" not in str(kernel.asm["ptx"])
+        return own if own == present or (own < present and is_portable) else None
     if kind != "cpu":
         return 0
     from tegula.backends.cpu.machine import find_machine

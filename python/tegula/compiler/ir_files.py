@@ -80,8 +80,8 @@ def check_stage(path: Path, target: str, stages: Iterable[str]) -> None:
 class IRSource:
     """A file that holds one stage, which its extension names: `add.tile`, `add.llvm`, `add.ptx`.
 
-    Tile IR describes its own parameters. A later stage takes them from the kernel `like`, or else from
-    the `.json` file that a dump puts beside it.
+    Its parameters are those of the kernel `like`, or of the `.json` file that a dump puts beside it.
+    Tile IR can do without either, and its integers are then signed.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, like: CompiledKernel | None = None) -> None:
@@ -93,7 +93,7 @@ class IRSource:
         self.arguments: Signature
         if like is not None:
             self.metadata, self.arguments = like.metadata, like.signature
-        elif self.ext == "tile":
+        elif self.ext == "tile" and not self.path.with_suffix(".json").exists():
             self.arguments = _parameters_in(str(self.src))
         else:
             self.metadata, self.arguments = _read_description(self.path)
@@ -121,7 +121,8 @@ def _parameters_in(text: str) -> Signature:
     from tegula import ir
 
     with ir.context():
-        found = parameters_of(ir.kernel_of(ir.parse_module(text)))
+        module = ir.parse_module(text)  # Its operations die with it.
+        found = parameters_of(ir.kernel_of(module))
     return {name: argument for name, argument in found.items() if not name.startswith(BOUNDS)}
 
 
@@ -129,7 +130,7 @@ def parameters_of(kernel: Any) -> dict[str, Runtime]:
     """The parameters of a function in the tile dialect, whose integers have no sign."""
     from tegula import ir
 
-    names = dtypes.dtype.FP_TYPES + dtypes.dtype.SINT_TYPES
+    names = ["fp8e4nv", "fp8e5", *dtypes.dtype.STANDARD_FP_TYPES, *dtypes.dtype.SINT_TYPES]
     elements = [dtypes.dtype(name) for name in names]
     known = {
         dtypes.ir_name(each): each for each in [dtypes.int1, *elements, *map(dtypes.pointer_type, elements)]

@@ -100,16 +100,13 @@ def _describe(artifact: Artifact, request: Request, stage: str) -> Metadata:
     if isinstance(source, IRSource) and source.metadata and stage != "tile":
         return dataclasses.replace(copy.deepcopy(source.metadata), target=target, options=options)
     kernel = ir.kernel_of(artifact)
-    passed = (
-        ir_files.parameters_of(kernel) if isinstance(source, IRSource) or "tile" in request.overrides else {}
-    )
-    declared: Any = (
-        source.arguments if isinstance(source, IRSource) else source.signature_for(target, options)
-    )
-    expected = dict(runtime_arguments(declared))
     if isinstance(source, IRSource):
-        expected |= {name: each for name, each in passed.items() if name.startswith("$")}
-    if passed and _storage_types(passed) != _storage_types(expected):
+        expected = dict(runtime_arguments(source.arguments))
+        expected |= {name: each for name, each in ir_files.parameters_of(kernel).items() if name[:1] == "$"}
+    else:
+        expected = dict(runtime_arguments(source.signature_for(target, options)))
+    is_from_file = isinstance(source, IRSource) or "tile" in request.overrides
+    if is_from_file and _storage_types(ir_files.parameters_of(kernel)) != _storage_types(expected):
         raise CompilationError(f"the IR for {source.name} must keep its parameters: {', '.join(expected)}")
     reads, writes = EffectsAnalysis(kernel).of(kernel)
     parameters = [

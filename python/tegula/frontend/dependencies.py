@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import ast
 import enum
+import functools
 import hashlib
 import inspect
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -24,6 +26,7 @@ from tegula.language.source import SourceFunction, is_constexpr_annotation
 from tegula.language.tracing import is_builtin
 
 _PLAIN = (bool, int, float, str, bytes, type(None), np.generic, dtype)
+_C_ROUTINES = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, np.ufunc)
 MISSING = object()
 
 
@@ -88,9 +91,18 @@ def _is_versioned(value: Any) -> bool:
     return module in ("builtins", "math", "enum") or f"{module}.".startswith("tegula.language.")
 
 
-def _is_installed(function: types.FunctionType) -> bool:
-    root = _module_name(function).partition(".")[0]
-    return root in sys.stdlib_module_names or root == "tegula" or "-packages" in function.__code__.co_filename
+def _is_installed(code: Any) -> bool:
+    """Whether a function or class is a library's. Packages of kernels count as the user's own code."""
+    module = sys.modules.get(_module_name(code))
+    root = _module_name(code).partition(".")[0]
+    if root in sys.stdlib_module_names:
+        return getattr(module, "__name__", "__main__") != "__main__" and _is_in_python(module)
+    return root in ("tegula", "numpy", "torch", "jax", "ml_dtypes")
+
+
+def _is_in_python(module: Any) -> bool:
+    """A user's file may have the name of a standard module."""
+    return (getattr(module, "__file__", None) or sys.base_prefix).startswith(sys.base_prefix)
 
 
 class Dependencies:
@@ -162,9 +174,18 @@ class Dependencies:
             return self._describe_function(value)
         if isinstance(value, types.FunctionType):
             return self._describe_python(value)
-        if name and (inspect.isroutine(value) or isinstance(value, np.ufunc)):
+        if isinstance(value, _C_ROUTINES):
             return _module_name(value), name
-        return name or type(value).__qualname__, self._describe_members(value)
+        if isinstance(value, functools.partial):
+            return self._describe((value.func, value.args, value.keywords))
+        if isinstance(value, (type, types.ModuleType)):
+            return name, self._describe_members(value)
+        if hasattr(value, "__wrapped__"):
+            return name, self._describe(value.__wrapped__)
+        if _is_installed(type(value)) and not isinstance(value, types.SimpleNamespace):
+            # A library's object, such as a logger or a PyTorch dtype, can lead to the whole heap.
+            return type(value).__qualname__, re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+        return self._describe(type(value)), self._describe_members(value)
 
     def _describe_container(self, container: Any) -> Any:
         def contents() -> list[Any]:
@@ -194,9 +215,9 @@ class Dependencies:
                 members.append((name, self._describe(value.fget)))
             elif isinstance(value, types.ModuleType):
                 self._submodules.append((name, self._watch(owner, name)))
-            elif inspect.isbuiltin(value) or inspect.ismethoddescriptor(value):
-                members.append((name, getattr(value, "__qualname__", None)))
-            elif is_capturable(value) or (not is_module and isinstance(value, (list, dict, set))):
+            elif isinstance(value, _C_ROUTINES):
+                members.append((name, value.__qualname__))
+            elif is_capturable(value) or not is_module:
                 members.append((name, self._describe(self._watch(owner, name))))
         return members
 
