@@ -25,7 +25,8 @@ enum class Bank : uint8_t { Registers, Constants, Special };
 enum SpecialRow : uint32_t {
   kTid = 0, kNtid = 3, kCtaid = 6, kNctaid = 9, kLaneId = 12, kWarpId, kLaneMaskEq, kLaneMaskLt,
   kLaneMaskLe, kLaneMaskGt, kLaneMaskGe, kSmId, kSmCount, kDynamicSharedSize, kTotalSharedSize,
-  kDynamicShared, kDynamicSharedWide, kSink = kDynamicSharedWide + 2, kSpecialRows = kSink + 2
+  kWorkspaceHigh, kWorkspaceLow, kDynamicShared, kDynamicSharedWide,
+  kSink = kDynamicSharedWide + 2, kSpecialRows = kSink + 2
 };
 // clang-format on
 
@@ -121,6 +122,8 @@ struct Code {
   std::vector<Kernel> kernels;
   std::vector<KernelInfo> infos;
   std::map<std::string, Allocation> variables;
+  /// Where a cooperative grid keeps its barrier, if any kernel asks.
+  Allocation workspace;
 
   std::string fileOf(const Location &location) const;
 };

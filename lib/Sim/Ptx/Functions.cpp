@@ -35,6 +35,8 @@ std::optional<uint32_t> specialRow(std::string_view name) {
       {"%lanemask_le", kLaneMaskLe},
       {"%lanemask_gt", kLaneMaskGt},
       {"%lanemask_ge", kLaneMaskGe},
+      {"%envreg1", kWorkspaceHigh},
+      {"%envreg2", kWorkspaceLow},
       {"%smid", kSmId},
       {"%nsmid", kSmCount},
       {"%dynamic_smem_size", kDynamicSharedSize},
@@ -351,6 +353,8 @@ private:
     } else if (auto row = specialRow(name)) {
       argument.kind = Argument::Register;
       argument.operand = {*row, Bank::Special, 4};
+      if (name.starts_with("%envreg") && !code.workspace.host)
+        code.workspace = linker.memory.allocate(8);
     } else if (auto value = specialConstant(name)) {
       argument.kind = Argument::Number;
       argument.literal.bits = *value;

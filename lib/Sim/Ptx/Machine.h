@@ -143,6 +143,7 @@ struct Warp {
   std::vector<PendingCopy> copies;
   std::array<uint32_t, kLanes> copyGroups, copyGroupsDone;
   std::map<unsigned, GroupQueue> bulkStores; ///< By lane.
+  std::vector<Stamp> bulkLoads;              ///< Those it has started and may not have seen end.
   GroupQueue wgmma;
   bool wgmmaFenced = false;
   /// For each register row, the last wgmma to use it: twice its number, plus 1 if it writes.
@@ -172,7 +173,6 @@ struct Mbarrier {
   uint32_t expected = 0, pending = 0, phase = 0;
   uint32_t clock = 1; ///< Counts phases over every initialisation.
   int64_t bytes = 0;
-  uint32_t copies = 0, unseenCopies = 0; ///< In this phase, and in earlier ones not waited for.
   Knowledge arriving, completed;
 };
 
@@ -199,7 +199,6 @@ struct Program {
   std::vector<Agent> agents;
   /// Tensor maps that were changed and not yet acquired, and whether they were released.
   std::map<uint64_t, bool> changedMaps;
-  uint32_t copiesInFlight = 0;
   uint32_t patience = 0; ///< How much more it may spin before another program gets a turn.
 
 private:

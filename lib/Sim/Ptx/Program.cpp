@@ -25,7 +25,6 @@ void Program::start(Grid &owner, uint64_t position) {
   flags.clear();
   agents.clear();
   changedMaps.clear();
-  copiesInFlight = 0;
   liveWarps = alignUp(owner.threads, kLanes) / kLanes;
   warps.resize(liveWarps);
   for (unsigned index = 0; index < liveWarps; ++index)

@@ -24,6 +24,7 @@ Grid::Grid(const Code &code, size_t kernel, const Launch &launch, const DeviceMe
 void Grid::run() {
   if (!threads || threads > kMostThreads)
     throw Fault{Fault::Kind::IllegalInstruction, "a program has from 1 to 1024 threads"};
+  std::fill_n(code.workspace.host, code.workspace.size, std::byte(0));
   // Kept from launch to launch: fresh pages for registers cost more than a small kernel does.
   thread_local std::unique_ptr<Program> spare;
   uint64_t total = uint64_t(launch.grid[0]) * launch.grid[1] * launch.grid[2], started = 0;

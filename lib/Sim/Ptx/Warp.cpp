@@ -29,6 +29,9 @@ void fillSpecialRegisters(Warp &warp) {
     fill(kCtaid + axis, rest % launch.grid[axis]);
     rest /= launch.grid[axis];
   }
+  uint64_t workspace = launch.cooperative ? grid.code.workspace.address : 0;
+  fill(kWorkspaceHigh, workspace >> 32);
+  fill(kWorkspaceLow, workspace);
   fill(kWarpId, warp.index);
   fill(kSmId, warp.program->number % grid.multiprocessors());
   fill(kSmCount, grid.multiprocessors());
@@ -91,6 +94,7 @@ void Warp::start(Program &owner, unsigned number) {
   copies.clear();
   copyGroups = copyGroupsDone = {};
   bulkStores.clear();
+  bulkLoads.clear();
   wgmma.actor = wgmma.issued = wgmma.completed = 0;
   wgmma.groups.clear();
   wgmmaFenced = false;

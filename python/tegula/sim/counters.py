@@ -34,7 +34,7 @@ class Counts:
     copy_groups_in_flight: int = 0
     """The most cp.async groups that a thread had committed and not yet waited for."""
     tma_copies_in_flight: int = 0
-    """The most TMA loads of a program, or TMA stores of a thread, that were not yet waited for."""
+    """The most TMA loads, or TMA stores, that a warp had started and did not yet know to have ended."""
     wgmma_groups_in_flight: int = 0
     """The most wgmma groups that a warp had committed and not yet waited for."""
 

@@ -160,8 +160,11 @@ private:
   void finish(U bytes) {
     if (!barrier)
       return;
-    ++barrier->copies;
-    noteInFlight(warp, ++warp.program->copiesInFlight);
+    std::erase_if(warp.bulkLoads, [&](const Stamp &load) {
+      return load.clock <= warp.knows.of(agentOf(load.actor));
+    });
+    warp.bulkLoads.push_back(by.stamp);
+    noteInFlight(warp, warp.bulkLoads.size());
     advance(warp, lane, *barrier, 0, bytes);
   }
 

@@ -74,10 +74,8 @@ void runTest(Warp &warp, I in, Mask mask) {
     Mbarrier &barrier = findMbarrier(warp, lane, in.space, &in.operands[1]);
     // Hardware keeps one bit of the phase, whether it is given a parity or a state.
     bool done = (barrier.phase ^ warp.get(in.operands[3], lane)) & 1;
-    if (done && std::exchange(joined, &barrier) != &barrier) {
+    if (done && std::exchange(joined, &barrier) != &barrier)
       (in.order == Order::Relaxed ? warp.unfenced : warp.knows).join(barrier.completed);
-      warp.program->copiesInFlight -= std::exchange(barrier.unseenCopies, 0);
-    }
     if (!done)
       failed = U(barrier.actor) << 32 | barrier.clock;
     warp.set(in.operands[0], lane, done);
@@ -147,7 +145,6 @@ void advance(Warp &warp, unsigned lane, Mbarrier &barrier, uint64_t arrivals, in
     return;
   ++barrier.phase;
   barrier.pending = barrier.expected;
-  barrier.unseenCopies += std::exchange(barrier.copies, 0);
   barrier.completed.join(barrier.arriving);
   barrier.completed.learn(agentOf(barrier.actor), barrier.clock++);
 }
