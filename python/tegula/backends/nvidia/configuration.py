@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 from tegula import ir
 from tegula.backends.nvidia.architectures import Architecture, architecture_named
 
 RUN = "tilegpu.run"
+REPEATS = "tilegpu.repeats"
 OFFSET = "tilegpu.offset"
 _REMARKS = "tilegpu.remarks"
+_LIBRARY = f"{Path(__file__).parents[2] / 'language'}{os.sep}"
 
 
 class Configuration(NamedTuple):
@@ -34,9 +38,21 @@ def set_attribute(op: ir.Operation, name: str, value: object) -> None:
     op.attributes[name] = ir.attribute(value)
 
 
+def user_line(op: ir.Operation) -> tuple[str, int]:
+    """The innermost line that the user wrote, so that `tl.sum` counts where it is called."""
+    pending = [op.location]
+    while pending:
+        location = pending.pop()
+        if location.is_a_callsite():
+            pending += location.caller, location.callee
+        elif location.is_a_file() and not location.filename.startswith(_LIBRARY):
+            return location.filename, location.start_line
+    return ir.source_line(op)
+
+
 def remark(op: ir.Operation, kind: str, reason: str) -> None:
     """Notes a missed fast path, for `tegula explain`. The module keeps it, since `op` may not last."""
-    file, line = ir.source_line(op.operation)
+    file, line = user_line(op.operation)
     module = op.operation
     while module.parent is not None:
         module = module.parent

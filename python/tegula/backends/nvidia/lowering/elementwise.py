@@ -11,6 +11,7 @@ import numpy as np
 
 from tegula import ir
 from tegula.analysis.address.axes import NONNEGATIVE
+from tegula.backends.nvidia.configuration import REPEATS
 from tegula.backends.nvidia.layouts.encoding import size_of
 from tegula.backends.nvidia.lowering.casts import convert_float, float_to_int, int_to_float
 from tegula.backends.nvidia.lowering.emitter import Attributes, Reg
@@ -215,11 +216,16 @@ def _each_register(kernel: Kernel, op: ir.Operation, *operands: Tile) -> Tile:
     function, registers = FUNCTIONS[op.name](kernel, op), kernel.layout_of(op.result).registers
     if not operands:
         return dict.fromkeys(registers, function())
+    repeats = (
+        kernel.layout_of(op.result).positions.of([n - 1 for n in groups])
+        if (groups := ir.attribute_of(op, REPEATS))
+        else 0
+    )
     # A select's condition may be a scalar. Broadcasts repeat whole rows of operands, which are done once.
     rows = list(
         zip(
             *(
-                [tile[r] for r in registers] if len(tile) > 1 else [tile[0]] * len(registers)
+                [tile[r & ~repeats] for r in registers] if len(tile) > 1 else [tile[0]] * len(registers)
                 for tile in operands
             ),
             strict=True,

@@ -9,7 +9,7 @@ from typing import Any
 
 from tegula import ir
 from tegula.backends.interface import Metadata
-from tegula.backends.nvidia.configuration import OFFSET, configuration_of
+from tegula.backends.nvidia.configuration import OFFSET, configuration_of, user_line
 from tegula.backends.nvidia.layouts.encoding import LayoutReader
 from tegula.backends.nvidia.layouts.linear import Layout
 from tegula.backends.nvidia.lowering.emitter import Reg, call_attributes, quoted
@@ -81,7 +81,8 @@ class Kernel:
             }
         self.lower_block(ir.body_of(self._source))
         code.effect("llvm.return", None)
-        for declaration in ir.operations_of(ir.parse_module("\n".join(self._declared.values())).body):
+        declarations = ir.parse_module("\n".join(self._declared.values()))
+        for declaration in ir.operations_of(declarations.body):
             declaration.location = ir.mlir.Location.unknown()
             self._module.body.append(declaration)
         return self._module
@@ -101,7 +102,7 @@ class Kernel:
     def _location(self, op: ir.Operation) -> Any:
         location = op.location
         if location not in self._locations:
-            file, line = ir.source_line(op)
+            file, line = user_line(op)
             # ptxas takes neither escapes nor anything but ASCII in a file's name.
             self._locations[location] = ir.mlir.Location.file(re.sub(r'[^ -~]|["\\]', "_", file), line, 0)
         return self._locations[location]

@@ -7,7 +7,7 @@ import math
 from tegula import ir
 from tegula.analysis.address.axes import NONNEGATIVE, AxisAnalysis
 from tegula.analysis.flow import forwarded_values
-from tegula.backends.nvidia.configuration import RUN, configuration_of, remark, set_attribute
+from tegula.backends.nvidia.configuration import REPEATS, RUN, configuration_of, remark, set_attribute
 from tegula.backends.nvidia.layouts.anchors import VECTOR_BYTES
 from tegula.backends.nvidia.layouts.encoding import size_of
 from tegula.backends.nvidia.passes.rewriting import ACCESSES, mask_of, ops_named, replace
@@ -27,6 +27,11 @@ def measure_accesses(module: ir.Module) -> None:
             set_attribute(op, RUN, [axis, run])
         if op.name in ("tile.load", "tile.store"):
             _explain(op, facts, threads)
+    for op in ops_named(kernel, "arith.cmpi", "arith.divsi", "arith.divui", "arith.shrsi", "arith.shrui"):
+        # These make equal results from operands that differ, so one of each group is enough.
+        constancy = [axis.constancy for axis in facts[op.result].axes]
+        if constancy != [min(facts[x].axes[i].constancy for x in op.operands) for i in range(len(constancy))]:
+            set_attribute(op, REPEATS, constancy)
     for hint in ops_named(kernel, "tile.hint"):
         replace(hint, hint.operands[0])
 
