@@ -148,3 +148,38 @@ def test_every_example_compiles_to_neon():
         listing = tegula.compile(kernel.src, "cpu:neon").asm["asm"]
         wanted = "fmla" if kernel.name in ("matmul_kernel", "attention_kernel") else "fadd"
         assert re.search(rf"{wanted}\s+v\d+\.4s", listing), kernel.name
+
+
+@pytest.mark.parametrize("use", ["stored", "stored as it grows", "summed"])
+def test_a_dot_skips_only_rows_that_nothing_reads(rng, use):
+    @tegula.jit
+    def kernel(x, out, rows, USE: tl.constexpr):
+        at = tl.arange(0, 32)
+        cells = at[:, None] * 32 + at
+        acc = tl.zeros((32, 32), tl.float32)
+        for step in range(3):
+            acc += tl.dot(tl.load(x + cells), tl.load(x + cells))
+            if USE == "stored as it grows":
+                tl.store(out + cells, acc, at[:, None] < step * 16)
+        if USE == "summed":
+            acc += tl.sum(acc, 0)
+        tl.store(out + cells, acc, at[:, None] < rows)
+
+    x, out = rng.integers(-3, 3, (32, 32)).astype(np.float32), np.zeros((32, 32), np.float32)
+    kernel[(1,)](x, out, 3, use)
+    expected = 3 * x @ x + (use == "summed") * (3 * x @ x).sum(0)
+    expected[32 if use == "stored as it grows" else 3 :] = 0
+    np.testing.assert_array_equal(out, expected)
+
+
+def test_a_dot_multiplies_infinity_by_masked_zeros():
+    @tegula.jit
+    def kernel(a, b, out, depth):
+        at = tl.arange(0, 16)
+        cells = at[:, None] * 16 + at
+        tl.store(out + cells, tl.dot(tl.load(a + cells, at < depth), tl.load(b + cells)))
+
+    a, b, out = np.ones((3, 16, 16), np.float32)
+    b[-1, 0] = np.inf
+    kernel[(1,)](a, b, out, 5)
+    assert np.isnan(out[:, 0]).all() and (out[:, 1:] == 5).all()

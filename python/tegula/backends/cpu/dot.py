@@ -6,6 +6,7 @@ and needs no packing.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from tegula import ir
@@ -14,6 +15,7 @@ from tegula.backends.cpu.code import Int, byte_size
 from tegula.backends.cpu.elementwise import carrier
 from tegula.backends.cpu.kernel_state import Kernel
 from tegula.backends.cpu.lanes import Index
+from tegula.backends.cpu.live_extents import live_depth, live_result
 from tegula.backends.cpu.moves import Conversion, fill, in_memory, source_load, transpose_block
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.prefetch import Region
@@ -41,76 +43,113 @@ class _Panels:
 
 
 def lower_dot(kernel: Kernel, op: ir.Operation) -> None:
-    a, b, start = op.operands
-    code, operand, total = kernel.code, ir.element_of(a), ir.element_of(op.result)
+    total = ir.element_of(op.result)
     if total not in ("f32", "f64", "i32", "i64"):
         file, line = ir.source_line(op)
         raise CompilationError(
             f"{file}:{line}: a dot on the CPU accumulates in 32 or 64 bits, not in {total}"
         )
-    *batches, height, depth = ir.shape_of(a)
-    width = ir.shape_of(b)[-1]
-    arithmetic = microkernel.choose_arithmetic(code.machine, operand, total, depth)
-    convert = _conversion(kernel, operand, arithmetic)
+    product = _Product(kernel, op)
+    kernel.code.repeat(0, product.matrices, 1, lambda batch, _: product.multiply(batch))
+    kernel.held[op.result] = product.result
 
-    panels = _pack(kernel, b, arithmetic, convert)
-    rows, strides = in_memory(kernel, a, len(batches) + 1, arithmetic.operand, convert)
-    starts_at_zero = ir.constant_of(start) == 0
-    result = kernel.held[op.result] = _accumulator(kernel, op)
-    if not starts_at_zero and kernel.held.get(start) != result:
-        fill(kernel, result, start)
 
-    # Blocks of two nearly equal heights: a thin last one would not fill the multipliers.
-    blocks = -(-height // microkernel.most_rows(code.machine, arithmetic, panels.columns))
-    short, taller = divmod(height, blocks)
-    sweeps, matrices = panels.held.shape[1], panels.held.shape[0]
-    borrowed = source_load(kernel, a) if not isinstance(strides[-2], int) else None
-    row_bytes = depth * byte_size(arithmetic.operand)
+class _Product:
+    """Creating one emits the code that gets the operands ready."""
 
-    def fetch_rows(row: Int, count: int, sweep: Int) -> None:
-        """Rows of A that come soon: further down this tile, then at the top of the next."""
-        assert borrowed is not None
-        row = code.add(row, count * -(-_LEAD_MULTIPLIES // (count * width * depth)))
-        first = code.add(code.address(rows), code.mul(row, strides[-2]))
-        if following := kernel.prefetcher.regions.get(borrowed[0]):
-            wrapped = code.add(following.first, code.mul(code.sub(row, height), strides[-2]))
-            first = code.select(code.test("slt", code.integer(row), height), first, wrapped)
-        kernel.prefetcher.part(Region(first, (count, row_bytes), [strides[-2], 1], 1, 1), sweep, sweeps)
+    def __init__(self, kernel: Kernel, op: ir.Operation) -> None:
+        a, b, start = op.operands
+        self._kernel, self._code, self._op = kernel, kernel.code, op
+        *batches, self._height, self._depth = ir.shape_of(a)
+        self._width, self.matrices = ir.shape_of(b)[-1], math.prod(batches)
+        arithmetic = microkernel.choose_arithmetic(
+            kernel.code.machine, ir.element_of(a), ir.element_of(op.result), self._depth
+        )
+        self._arithmetic, convert = arithmetic, _conversion(kernel, ir.element_of(a), arithmetic)
 
-    def row_block(batch: Int, number: Int, count: int) -> None:
-        row = code.add(code.mul(number, count), 0 if count > short else taller)
-        offset = code.add(code.mul(row, strides[-2]), code.mul(batch, strides[0]))
-        left = code.pointer(offset, rows)
+        self._live_rows, self._live_columns = live_result(kernel, op)[-2:]
+        self._live_words = self._ceil(live_depth(kernel, op), 1 + arithmetic.pairs)
+        self._panels = _pack(kernel, b, arithmetic, convert, self._live_words, self._live_columns)
+        live = [*batches, self._live_rows, kernel.code.mul(self._live_words, 1 + arithmetic.pairs)]
+        self._rows, self._strides = in_memory(kernel, a, len(batches) + 1, arithmetic.operand, convert, live)
+        borrowed = not batches and not isinstance(self._strides[-2], int) and source_load(kernel, a)
+        self._borrowed_load = borrowed[0] if borrowed else None
+
+        self._starts_at_zero = ir.constant_of(start) == 0
+        self.result = _accumulator(kernel, op)
+        if not self._starts_at_zero and kernel.held.get(start) != self.result:
+            fill(kernel, self.result, start)
+        most_rows = microkernel.most_rows(kernel.code.machine, arithmetic, self._panels.columns)
+        self._row_blocks = -(-self._height // most_rows)
+
+    def _ceil(self, number: Int, divisor: int) -> Int:
+        return number if divisor == 1 else self._code.div(self._code.add(number, divisor - 1), divisor)
+
+    def multiply(self, batch: Int) -> None:
+        # Blocks of two nearly equal heights: a thin last one would not fill the multipliers.
+        code, live = self._code, self._live_rows
+        short, taller = divmod(self._height, self._row_blocks)
+
+        def blocks(first: int, end: Int, count: int, shift: int) -> None:
+            code.repeat(
+                first,
+                end,
+                1,
+                lambda n, _: self._row_block(batch, n, code.add(code.mul(n, count), shift), count),
+            )
+
+        if taller:
+            blocks(0, code.min(taller, self._ceil(live, short + 1)), short + 1, 0)
+        blocks(taller, self._ceil(code.max(0, code.sub(live, taller)), short), short, taller)
+
+    def _row_block(self, batch: Int, number: Int, row: Int, count: int) -> None:
+        code, panels, result = self._code, self._panels, self.result
+        offset = code.add(code.mul(row, self._strides[-2]), code.mul(batch, self._strides[0]))
+        left = code.pointer(offset, self._rows)
 
         def block(column: Int, columns: int) -> None:
-            sweep = code.div(column, panels.columns)
-            step = code.add(code.mul(code.add(code.mul(batch, blocks), number), sweeps), sweep)
-            kernel.prefetcher.in_dot(op, step, matrices * blocks * sweeps, borrowed[0] if borrowed else None)
-            if borrowed and not batches:
-                fetch_rows(row, count, sweep)
-            shape = microkernel.Shape(
+            self._prefetch(
+                code.add(code.mul(batch, self._row_blocks), number),
+                row,
                 count,
-                columns,
-                panels.held.shape[2],
-                panels.held.strides[2],
-                result.strides[-2],
-                starts_at_zero,
+                code.div(column, panels.columns),
             )
-            cells = kernel.scratch.pointer(result, (*[batch] * len(batches), row, column))
+            shape = microkernel.Shape(
+                count, columns, panels.held.strides[2], result.strides[-2], self._starts_at_zero
+            )
+            cells = self._kernel.scratch.pointer(result, (batch, row, column)[-len(result.shape) :])
+            right = panels.pointer(batch, 0, column)
             microkernel.multiply(
-                code, arithmetic, shape, left, strides[-2], panels.pointer(batch, 0, column), cells
+                code, self._arithmetic, shape, self._live_words, left, self._strides[-2], right, cells
             )
 
-        whole = width - width % panels.columns
-        code.repeat(0, whole, panels.columns, lambda column, _: block(column, panels.columns))
-        if whole < width:
-            block(whole, width - whole)
+        whole = self._width - self._width % panels.columns
+        if whole:
+            code.repeat(
+                0,
+                code.min(whole, self._live_columns),
+                panels.columns,
+                lambda at, _: block(at, panels.columns),
+            )
+        if whole < self._width:
+            code.choose(
+                code.test("slt", whole, self._live_columns), lambda: block(whole, self._width - whole)
+            )
 
-    def matrix(batch: Int, _: object) -> None:
-        code.repeat(0, taller, 1, lambda number, _: row_block(batch, number, short + 1))
-        code.repeat(taller, blocks, 1, lambda number, _: row_block(batch, number, short))
-
-    code.repeat(0, matrices, 1, matrix)
+    def _prefetch(self, number: Int, row: Int, count: int, panel: Int) -> None:
+        code, prefetcher, panels = self._code, self._kernel.prefetcher, self._panels.held.shape[1]
+        steps = self.matrices * self._row_blocks * panels
+        prefetcher.in_dot(self._op, code.add(code.mul(number, panels), panel), steps, self._borrowed_load)
+        if self._borrowed_load is None:
+            return
+        # The rows of A that come soon: further down this tile, then at the top of the next.
+        stride, row_bytes = self._strides[-2], self._depth * byte_size(self._arithmetic.operand)
+        row = code.add(row, count * -(-_LEAD_MULTIPLIES // (count * self._width * self._depth)))
+        first = code.add(code.address(self._rows), code.mul(row, stride))
+        if following := prefetcher.regions.get(self._borrowed_load):
+            wrapped = code.add(following.first, code.mul(code.sub(row, self._height), stride))
+            first = code.select(code.test("slt", code.integer(row), self._height), first, wrapped)
+        prefetcher.part(Region(first, (count, row_bytes), [stride, 1], 1, 1), panel, panels)
 
 
 def _conversion(kernel: Kernel, operand: str, arithmetic: microkernel.Arithmetic) -> Conversion | None:
@@ -144,7 +183,12 @@ def _accumulator(kernel: Kernel, op: ir.Operation) -> Held:
 
 
 def _pack(
-    kernel: Kernel, b: ir.Value, arithmetic: microkernel.Arithmetic, convert: Conversion | None
+    kernel: Kernel,
+    b: ir.Value,
+    arithmetic: microkernel.Arithmetic,
+    convert: Conversion | None,
+    live_words: Int,
+    live_columns: Int,
 ) -> _Panels:
     code, shape = kernel.code, ir.shape_of(b)
     *batches, depth, width = shape
@@ -177,9 +221,11 @@ def _pack(
             )
 
         def strip(batch: Int, column: Int) -> None:
-            code.repeat(0, words, lanes, lambda k, _: block(batch, column, k))
+            code.repeat(0, live_words, lanes, lambda k, _: block(batch, column, k))
 
-        code.repeat(0, count, 1, lambda batch, _: code.repeat(0, width, lanes, lambda n, _: strip(batch, n)))
+        code.repeat(
+            0, count, 1, lambda batch, _: code.repeat(0, live_columns, lanes, lambda n, _: strip(batch, n))
+        )
         return panels
 
     def build(nest: Nest) -> None:
@@ -198,12 +244,15 @@ def _pack(
 
         def pack_row(row: Index, word: Int) -> None:
             whole = width - width % lanes
-            nest.loop(0, whole, lanes, lambda column, _: pack(row, word, column, lanes))
+            if whole:
+                nest.loop(0, code.min(whole, live_columns), lanes, lambda at, _: pack(row, word, at, lanes))
             if whole < width:
                 pack(row, word, whole, width - whole)
 
         nest.rows(
-            shape, [k_axis, n_axis], lambda row: nest.loop(0, words, 1, lambda word, _: pack_row(row, word))
+            shape,
+            [k_axis, n_axis],
+            lambda row: nest.loop(0, live_words, 1, lambda word, _: pack_row(row, word)),
         )
 
     in_versions(kernel, [b], build)

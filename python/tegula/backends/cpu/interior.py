@@ -47,6 +47,31 @@ class Interior:
         self.holds = self._code.all_of(list({id(c): c for c in self._conditions}.values()))
         """A Python bool, or an i1."""
 
+    def live_sizes(self, mask: ir.Value) -> list[Int]:
+        """For each axis, a size past which `mask` is false, as `offsets < n` makes it."""
+        code, op, sizes = self._code, ir.producer_of(mask), list[Int](ir.shape_of(mask))
+        if op is None or mask in self._kernel.held:
+            return sizes
+        if op.name == "arith.andi":
+            return [code.min(a, b) for a, b in zip(*map(self.live_sizes, op.operands), strict=True)]
+        if (axes := source_axes(op)) is not None:
+            live = self.live_sizes(op.operands[0])
+            return [size if axis is None else live[axis] for size, axis in zip(sizes, axes, strict=True)]
+        if op.name == "arith.cmpi" and ir.predicate_of(op) == "slt":
+            offsets, bound = map(self._range, op.operands)
+            strides = self._kernel.plan.strides.of(op.operands[0])
+            if (
+                offsets
+                and bound
+                and (exact := code.all_of(offsets.conditions + bound.conditions)) is not False
+            ):
+                # No element at position p of a unit-stride axis is below the lowest one plus p.
+                for axis in (axis for axis, stride in enumerate(strides) if stride == 1):
+                    live = code.max(0, code.min(sizes[axis], code.sub(bound.high, offsets.low)))
+                    whole = code.integer(sizes[axis])
+                    sizes[axis] = live if exact is True else code.select(exact, code.integer(live), whole)
+        return sizes
+
     def _require(self, conditions: Iterable[Any]) -> bool:
         """Adds to the test, unless that would make it fail always."""
         conditions = list(conditions)

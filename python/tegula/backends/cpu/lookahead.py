@@ -8,63 +8,35 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
 
 from tegula import ir
 from tegula.analysis.address.strides import REMAINDERS, Step
+from tegula.backends.cpu.ahead import ScalarsAhead, Unpredictable
 from tegula.backends.cpu.code import byte_size
-from tegula.backends.cpu.elementwise import Elementwise
 from tegula.backends.cpu.interior import Interior
 from tegula.backends.cpu.kernel_state import Kernel
-from tegula.backends.cpu.lanes import Index, dense
 from tegula.backends.cpu.moves import corner_and_strides
 from tegula.backends.cpu.nests import Nest
 from tegula.backends.cpu.plan import needs_held_source
 from tegula.backends.cpu.prefetch import LINE_BYTES, Prefetcher, Region
 
 
-class _Unpredictable(Exception):
-    """The address depends on data."""
-
-
-class _Scalars(dict[ir.Value, ir.Value]):
-    """Computes the scalars of `block` when they are asked for. Those from outside it stay as they are."""
-
-    def __init__(self, kernel: Kernel, block: ir.Block, argument: Callable[[ir.Value], ir.Value]) -> None:
-        self.kernel = dataclasses.replace(kernel, scalars=self)
-        self._outer, self._block, self._argument = kernel.scalars, block, argument
-
-    def __missing__(self, value: ir.Value) -> ir.Value:
-        op = ir.producer_of(value)
-        if (value.owner if op is None else op.block) != self._block:
-            return self._outer[value]
-        if op is None:
-            found = self._argument(value)
-        elif op.name in ("tile.program_id", "tile.num_programs"):
-            found = (self.kernel.program if op.name == "tile.program_id" else self.kernel.grid)[
-                ir.attribute_of(op, "axis")
-            ]
-        elif op.name == "arith.constant" or Elementwise.handles(op):
-            found = dense(self.kernel.code, Nest(self.kernel).compute(op, Index()), 0)
-        else:
-            raise _Unpredictable
-        self[value] = found
-        return found
-
-
 def look_ahead(kernel: Kernel, block: ir.Block, next_program: list[ir.Value] | None = None) -> Prefetcher:
     """At the start of the kernel's body (with `next_program`) or of an `scf.for`'s."""
-    loop, present = block.owner.operation, _Scalars(kernel, block, kernel.scalars.__getitem__)
+    loop, present = block.owner.operation, ScalarsAhead(kernel, kernel.scalars.get)
 
-    def advanced(argument: ir.Value) -> ir.Value:
-        if next_program:
-            return kernel.scalars[argument]
-        position = list(block.arguments).index(argument)
+    def advanced(value: ir.Value) -> ir.Value | None:
+        op = ir.producer_of(value)
+        if op is not None and op.block == block:
+            return None
+        if op is not None or value.owner != block or next_program:
+            return kernel.scalars[value]
+        position = list(block.arguments).index(value)
         if position == 0:
-            return kernel.code.add(kernel.scalars[argument], kernel.scalars[loop.operands[2]])
+            return kernel.code.add(kernel.scalars[value], kernel.scalars[loop.operands[2]])
         return present[ir.terminator_of(block).operands[position - 1]]
 
-    coming = _Scalars(kernel, block, advanced)
+    coming = ScalarsAhead(kernel, advanced)
     coming.kernel.program = next_program or kernel.program
     regions = {}
     for op in ir.operations_of(block):
@@ -75,7 +47,7 @@ def look_ahead(kernel: Kernel, block: ir.Block, next_program: list[ir.Value] | N
         ):
             try:
                 regions[op] = _region(coming.kernel, op)
-            except (_Unpredictable, RecursionError):
+            except Unpredictable:
                 continue
     return Prefetcher(kernel.code, block, regions)
 
@@ -107,7 +79,7 @@ def _region(kernel: Kernel, load: ir.Operation) -> Region:
     for tile, _ in dataclasses.replace(kernel, held={}).fused_tree([pointers]):
         op = ir.producer_of(tile)
         if op is None or not kernel.plan.is_index(tile) or needs_held_source(op):
-            raise _Unpredictable
+            raise Unpredictable
         if op.name in REMAINDERS:
             unchecked.unwrapped.add(tile)
     first, strides = corner_and_strides(Nest(dataclasses.replace(kernel, held={}), unchecked), pointers)

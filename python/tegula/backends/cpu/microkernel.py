@@ -40,8 +40,6 @@ def choose_arithmetic(machine: Machine, operand: str, total: str, depth: int) ->
 class Shape(NamedTuple):
     rows: int
     columns: int
-    depth: int
-    """In words."""
     panel_bytes: int
     """From one step of K to the next, in the packed B."""
     accumulator_bytes: int
@@ -61,19 +59,34 @@ def most_rows(machine: Machine, arithmetic: Arithmetic, columns: int) -> int:
 
 
 def multiply(
-    code: Code, arithmetic: Arithmetic, shape: Shape, a: ir.Value, a_stride: Int, b: ir.Value, c: ir.Value
+    code: Code,
+    arithmetic: Arithmetic,
+    shape: Shape,
+    depth: Int,
+    a: ir.Value,
+    a_stride: Int,
+    b: ir.Value,
+    c: ir.Value,
 ) -> None:
-    """`c += a @ b`, for rows of A that are `a_stride` bytes apart and a packed panel of B."""
-    key = ("dot", arithmetic, shape, a_stride if isinstance(a_stride, int) else None)
+    """`c += a @ b` over `depth` words, for rows of A that are `a_stride` bytes apart and a panel of B."""
+    fixed = [number if isinstance(number, int) else None for number in (depth, a_stride)]
 
-    def body(a: ir.Value, stride: ir.Value, b: ir.Value, c: ir.Value) -> None:
-        _multiply(code, arithmetic, shape, a, a_stride if isinstance(a_stride, int) else stride, b, c)
+    def body(depth: ir.Value, a: ir.Value, a_stride: ir.Value, b: ir.Value, c: ir.Value) -> None:
+        _multiply(code, arithmetic, shape, fixed[0] or depth, a, fixed[1] or a_stride, b, c)
 
-    code.call_shared(key, [a, code.integer(a_stride), b, c], body)
+    arguments = [code.integer(depth), a, code.integer(a_stride), b, c]
+    code.call_shared(("dot", arithmetic, shape, *fixed), arguments, body)
 
 
 def _multiply(
-    code: Code, arithmetic: Arithmetic, shape: Shape, a: ir.Value, a_stride: Int, b: ir.Value, c: ir.Value
+    code: Code,
+    arithmetic: Arithmetic,
+    shape: Shape,
+    depth: Int,
+    a: ir.Value,
+    a_stride: Int,
+    b: ir.Value,
+    c: ir.Value,
 ) -> None:
     size = byte_size(arithmetic.total)
     lanes = code.machine.vector_bytes // size
@@ -104,7 +117,7 @@ def _multiply(
             ]
         return updated
 
-    for (pointer, mask), total in zip(cells, code.repeat(0, shape.depth, 1, step, initial), strict=True):
+    for (pointer, mask), total in zip(cells, code.repeat(0, depth, 1, step, initial), strict=True):
         code.store(pointer, total, mask)
 
 

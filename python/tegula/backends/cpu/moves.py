@@ -17,30 +17,38 @@ from tegula.backends.cpu.scratch import Held
 Conversion = Callable[[ir.Value], ir.Value]
 
 
-def fill(kernel: Kernel, target: Held, tile: ir.Value, convert: Conversion | None = None) -> None:
-    """Evaluates `tile` into `target`."""
+def fill(
+    kernel: Kernel, target: Held, tile: ir.Value, convert: Conversion | None = None, live: Sequence[Int] = ()
+) -> None:
+    """Evaluates `tile` into `target`, at least up to the `live` sizes."""
     shape, lanes = target.shape, kernel.lanes_for([tile])
     natural, inner = kernel.natural_axis(tile), target.inner_axis
     if natural is None or inner is None or natural == inner:
         axis = inner
     elif min(shape[natural], shape[inner]) >= block_size(kernel, target.element) and target.element != "i1":
         staged = kernel.scratch.allocate(target.element, shape, inner_axis=natural)
-        fill(kernel, staged, tile, convert)
+        fill(kernel, staged, tile, convert, live)
         _transpose(kernel, staged, target)
         return
     else:
         axis = max(natural, inner, key=lambda axis: shape[axis])
-    in_versions(kernel, [tile], lambda nest: _fill_along(nest, target, tile, convert, axis, lanes))
+    in_versions(kernel, [tile], lambda nest: _fill_along(nest, target, tile, convert, axis, lanes, live))
 
 
 def _fill_along(
-    nest: Nest, target: Held, tile: ir.Value, convert: Conversion | None, axis: int | None, lanes: int
+    nest: Nest,
+    target: Held,
+    tile: ir.Value,
+    convert: Conversion | None,
+    axis: int | None,
+    lanes: int,
+    live: Sequence[Int] = (),
 ) -> None:
     def write(index: Index) -> None:
         value = Varying(convert(nest.dense(tile, index))) if convert else nest.lanes(tile, index)
         nest.kernel.scratch.write(target, index, value)
 
-    nest.everywhere(target.shape, axis, lanes, write)
+    nest.everywhere(target.shape, axis, lanes, write, live)
 
 
 def block_size(kernel: Kernel, element: str) -> int:
@@ -120,7 +128,7 @@ def in_memory(
     inner: int,
     element: str,
     convert: Conversion | None,
-    may_borrow: bool = True,
+    live: Sequence[Int] = (),
 ) -> tuple[ir.Value, list[Int]]:
     """A pointer to `tile`, contiguous along `inner`, and its strides in bytes.
 
@@ -131,7 +139,7 @@ def in_memory(
     if held and not convert and (held.strides[inner] == byte_size(element) or shape[inner] == 1):
         return scratch.pointer(held), list(held.strides)
     copy = scratch.allocate(element, shape, inner_axis=inner)
-    found = source_load(kernel, tile) if may_borrow and not convert else None
+    found = source_load(kernel, tile) if not convert else None
     if found and (axis := found[1][inner]) is not None:
         (load, axes), strides = found, kernel.plan.strides.of(found[0].operands[0])
         interior = Interior(kernel, [tile])
@@ -144,13 +152,13 @@ def in_memory(
                 return [code.pointer(first), *map(code.integer, steps)]
 
             def gather() -> list[ir.Value]:
-                _fill_along(Nest(kernel), copy, tile, None, inner, kernel.lanes_for([tile]))
+                _fill_along(Nest(kernel), copy, tile, None, inner, kernel.lanes_for([tile]), live)
                 return [scratch.pointer(copy), *(code.integer(copy.strides[position]) for position in outer)]
 
             pointer, *steps = code.choose(interior.holds, borrow, gather)
             steps.insert(inner, byte_size(element))
             return pointer, steps
-    fill(kernel, copy, tile, convert)
+    fill(kernel, copy, tile, convert, live)
     return scratch.pointer(copy), list(copy.strides)
 
 

@@ -58,7 +58,7 @@ class Nest:
 
         return self.code.repeat(start, stop, step, enter, initial)
 
-    def rows(self, shape: Sequence[int], skipped: Iterable[int | None], body: Callable[[Index], Any]) -> None:
+    def rows(self, shape: Sequence[Int], skipped: Iterable[int | None], body: Callable[[Index], Any]) -> None:
         """Loops over every axis but the `skipped` ones, whose coordinates stay 0."""
         axes = [axis for axis in range(len(shape)) if axis not in skipped]
 
@@ -79,6 +79,7 @@ class Nest:
         lanes: int,
         body: Callable[[list[Index]], Any],
         together: int = 1,
+        live: Int = None,
     ) -> None:
         """Loops along one axis, handing `body` up to `together` neighbouring vectors at a time."""
         width = vector_width(size, lanes)
@@ -93,7 +94,9 @@ class Nest:
                 ]
             )
 
-        self.loop(0, whole, step, lambda start, _: run(start, step))
+        self.loop(
+            0, whole if live is None else self.code.min(whole, live), step, lambda start, _: run(start, step)
+        )
         if whole < size:
             run(whole, size - whole)
 
@@ -103,15 +106,26 @@ class Nest:
         return Index(index.coordinates, axis, width, min(count, width)) if width else index
 
     def everywhere(
-        self, shape: Sequence[int], axis: int | None, lanes: int, body: Callable[[Index], Any]
+        self,
+        shape: Sequence[int],
+        axis: int | None,
+        lanes: int,
+        body: Callable[[Index], Any],
+        live: Sequence[Int] = (),
     ) -> None:
-        """Calls `body` for each vector along `axis`, or with no axis for each element."""
+        """Calls `body` for each vector along `axis`, or with no axis for each element.
+
+        Vectors past the `live` sizes may be left out.
+        """
+        live = live or shape
         if axis is None:
-            self.rows(shape, (), body)
-        else:
-            self.rows(
-                shape, [axis], lambda row: self.vectors(row, axis, shape[axis], lanes, lambda at: body(at[0]))
-            )
+            self.rows(live, (), body)
+            return
+
+        def along(row: Index) -> None:
+            self.vectors(row, axis, shape[axis], lanes, lambda at: body(at[0]), live=live[axis])
+
+        self.rows(live, [axis], along)
 
     def dense(self, tile: ir.Value, index: Index) -> ir.Value:
         return dense(self.code, self.lanes(tile, index), index.width)

@@ -9,6 +9,7 @@ from tegula import ir
 from tegula.backends.cpu import access
 from tegula.backends.cpu.code import byte_size
 from tegula.backends.cpu.elementwise import carrier
+from tegula.backends.cpu.interior import Interior
 from tegula.backends.cpu.kernel_state import Kernel, last_axis
 from tegula.backends.cpu.lanes import Index
 from tegula.backends.cpu.moves import fill
@@ -61,7 +62,8 @@ def lower_store(kernel: Kernel, op: ir.Operation) -> None:
             else:
                 access.stream(kernel.code, address, value, index, active, streams)
 
-        nest.everywhere(shape, axis, kernel.lanes_for([tile]), write)
+        live = Interior(kernel, []).live_sizes(mask[0]) if mask and shape and not nest.interior else ()
+        nest.everywhere(shape, axis, kernel.lanes_for([tile]), write, live)
 
     if shape:
         in_versions(kernel, list(op.operands), build, op)
