@@ -12,7 +12,6 @@ tegula_python_module(_runtime
   Xla/Handler.cpp
   Xla/Launch.cpp)
 target_link_libraries(_runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-target_link_libraries(_runtime PRIVATE Threads::Threads)
 
 # Only for the layout of an array, which all of NumPy 2 shares. Nothing links against it.
 execute_process(COMMAND "${Python_EXECUTABLE}" -c "import numpy; print(numpy.get_include())"

@@ -88,3 +88,15 @@ def finish(process, timeout=240):
 
 def run(script, *arguments, **variables):
     return finish(start(script, *arguments, **variables))
+
+
+@contextlib.contextmanager
+def python_calls():
+    """The names of the Python functions that run inside the block."""
+    names = []
+    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+    try:
+        yield names
+    finally:
+        sys.setprofile(None)
+        del names[-2:]  # Leaving this block.

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import enum
 import gc
-import sys
 import weakref
 
 import numpy as np
@@ -15,7 +14,7 @@ from hypothesis import strategies as st
 
 import tegula
 import tegula.language as tl
-from runtime.support import add_source, aligned, new_add, operands
+from runtime.support import add_source, aligned, new_add, operands, python_calls
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -23,18 +22,6 @@ Pair = collections.namedtuple("Pair", "first second")
 class Mode(enum.Enum):
     PLAIN = 1
     OTHER = 2
-
-
-@contextlib.contextmanager
-def python_calls():
-    """The names of the Python functions that run inside the block."""
-    names = []
-    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
-    try:
-        yield names
-    finally:
-        sys.setprofile(None)
-        del names[-2:]  # Leaving this block.
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
