@@ -138,6 +138,8 @@ def ulp_errors(name: str, found: np.ndarray, truth: tuple[np.ndarray, np.ndarray
     size = np.clip(np.abs(values), 1 if name in OSCILLATING else limits.tiny, limits.max)
     unit = np.ldexp(1.0, np.frexp(size)[1] - 1 - limits.nmant)
     errors = np.abs((found - values) / unit - values / unit * lost)
+    # An overflow counts as the number after the largest.
+    errors = np.where(np.isinf(found), np.abs(np.copysign(limits.max, found) - values) / unit + 1, errors)
     same = (np.isinf(found) & (found == values.astype(found.dtype))) | (np.isnan(found) & np.isnan(values))
     errors = np.where(same, 0, np.nan_to_num(errors, nan=np.inf, posinf=np.inf))
     flipped = (found == 0) & (values == 0) & (np.signbit(found) != np.signbit(values))

@@ -62,8 +62,8 @@ def _samples(element, position):
                 np.arange(COUNT) % 4, rng.integers(-30, 70, COUNT), rng.integers(-160, 140, COUNT)
             )
             values = np.ldexp(np.frexp(bits.astype(np.float64))[0], exponents).astype(dtype)
-        # Signalling NaN is left out: hardware may quieten it where the interpreter skips it.
-        values[np.isnan(values)] = np.nan
+            signalling_nan = np.array(np.inf, dtype).view(f"u{dtype.itemsize}") + 1
+            values[position::97] = signalling_nan.view(dtype)
     pairs = np.array(list(itertools.product(special, repeat=2)))[:, position].astype(dtype)
     return np.concatenate([pairs, values])
 

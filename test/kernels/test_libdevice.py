@@ -14,6 +14,7 @@ from scipy import special
 
 import tegula
 import tegula.language as tl
+from tegula import cuda
 from tegula.language.extra import libdevice
 from tegula.language.extra.catalogue import BY_SYMBOL
 
@@ -286,8 +287,10 @@ def test_gpu_registers_are_read_on_gpus_and_refused_elsewhere(target):
         with pytest.raises(tegula.CompilationError, match="smid reads a register of NVIDIA GPUs"):
             registers[(1,)](out)
     else:
-        registers[(1,)](out)
-        assert 0 <= out[0] < 1024 and out[1] >= 0
+        on_gpu = cuda.to_device(out)
+        registers[(1,)](on_gpu)
+        multiprocessor, time = on_gpu.copy_to_host()
+        assert 0 <= multiprocessor < 1024 and time >= 0
 
 
 @tegula.jit

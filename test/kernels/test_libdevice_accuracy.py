@@ -14,7 +14,7 @@ from tegula.language.extra import libdevice
 NAMES = sorted(FUNCTIONS)
 GROUPS = [NAMES[start::4] for start in range(4)]
 DTYPES = [np.float32, np.float64]
-CPU_BOUNDS = {
+BOUNDS = {
     "erfc": 6,
     "erfcx": 6,
     "normcdf": 6,
@@ -24,7 +24,7 @@ CPU_BOUNDS = {
     "rcbrt": 5,
     "cbrt": 4,
 }
-CPU_BOUNDS |= {"cyl_bessel_i0": 12, "cyl_bessel_i1": 12, "erfcinv": 4, "normcdfinv": 5, "y1": 4}
+BOUNDS |= {"cyl_bessel_i0": 12, "cyl_bessel_i1": 12, "erfcinv": 4, "normcdfinv": 5, "y1": 4}
 
 
 @functools.cache
@@ -37,17 +37,19 @@ def truth(name, dtype):
     return true_values(name, operands(dtype))
 
 
-def bound(name, target):
+def bound(name, target, dtype):
     if target == "interpret":
         return 0.6
-    return CPU_BOUNDS.get(name, 3)
+    if target != "cpu" and name in ("j0", "j1", "y0", "y1"):
+        return (2.2e-6 if dtype == np.float32 else 5e-12) / np.finfo(dtype).eps  # As CUDA documents.
+    return BOUNDS.get(name, 3)
 
 
 def check(names, dtype, target):
     wrong = []
     for name, found in zip(names, evaluate(names, operands(dtype)), strict=True):
         errors = ulp_errors(name, found, truth(name, dtype))
-        if errors[at := errors.argmax()] > bound(name, target):
+        if errors[at := errors.argmax()] > bound(name, target, dtype):
             given = operands(dtype)[: ARITY.get(name, 1), at]
             wrong.append(f"{name}{given} is {found[at]}, {errors[at]} ULP from {truth(name, dtype)[0][at]}")
     assert not wrong, "\n".join(wrong)

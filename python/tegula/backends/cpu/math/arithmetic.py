@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tegula import ir
 from tegula.backends.cpu.math import avx512
 from tegula.backends.cpu.math.lanes import Lanes, branch, where
 
@@ -52,11 +53,23 @@ def high_product(a: Lanes, b: Lanes, signed: bool = False) -> Lanes:
     return ((a.to(double, signed) * b.to(double, signed)) >> a.width).to(a.element)
 
 
+def _quieted(x: Lanes) -> Lanes:
+    """A signalling NaN would make a running maximum forget all before it. Arithmetic never yields one."""
+    producer = ir.producer_of(x.value)
+    computed = producer is not None and producer.name in (
+        "arith.addf",
+        "arith.subf",
+        "arith.mulf",
+        "arith.divf",
+    )
+    return x if computed else avx512.quieted(x)
+
+
 def extreme(a: Lanes, b: Lanes, larger: bool, skips_nan: bool = True, known: float | None = None) -> Lanes:
     """The larger or the smaller float, with +0 above -0. `known` is the value of a constant `b`."""
     if not a.emitter.machine.is_x86:
         if skips_nan:
-            return a.intrinsic("maxnum" if larger else "minnum", b)
+            return a.intrinsic("maximumnum" if larger else "minimumnum", b)
         return a.intrinsic("maximum" if larger else "minimum", b)
     # x86's plain instruction gives its second operand for NaN and for two zeros.
     if known is not None and (abs(known) > 0 or (skips_nan and repr(known) == ("0.0" if larger else "-0.0"))):
@@ -64,8 +77,9 @@ def extreme(a: Lanes, b: Lanes, larger: bool, skips_nan: bool = True, known: flo
             return where(a > b if larger else a < b, a, b)
         return a.at_least(b) if larger else a.at_most(b)
     if a.emitter.has_avx512 and a.count:
-        chosen = avx512.extreme(a, b, larger=larger)
-        return chosen if skips_nan else where(a.compare("uno", b), float("nan"), chosen)
+        if skips_nan:
+            return avx512.extreme(_quieted(a), _quieted(b), larger=larger)
+        return where(a.compare("uno", b), float("nan"), avx512.extreme(a, b, larger=larger))
     chosen = where((b if skips_nan else a).is_nan(), a, where(a > b if larger else a < b, a, b)).bits()
     tied = a.equals(b).to(chosen.element)
     return (chosen & (a.bits() | ~tied) if larger else chosen | (a.bits() & tied)).as_float()

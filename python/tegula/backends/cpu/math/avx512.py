@@ -9,12 +9,14 @@ from tegula.backends.cpu.math.lanes import Lanes, on_registers, where
 _CURRENT_ROUNDING = 4
 
 
-def _masked(name: str, *operands: Lanes | int) -> Lanes:
+def _masked(name: str, *operands: Lanes | int, passes_through: bool = True) -> Lanes:
     x = operands[0]
     assert isinstance(x, Lanes)
     every_lane = x.emitter.constant(-1, f"i{x.count}", 0)
     intrinsic = f"x86.avx512.mask.{name}.{'ps' if x.width == 32 else 'pd'}.512"
-    return x.emitter.intrinsic(intrinsic, [*operands, x, every_lane, _CURRENT_ROUNDING], x.value.type)
+    return x.emitter.intrinsic(
+        intrinsic, [*operands, *[x] * passes_through, every_lane, _CURRENT_ROUNDING], x.value.type
+    )
 
 
 def scale(x: Lanes, exponent: Lanes, keep: Lanes) -> Lanes:
@@ -30,6 +32,13 @@ def exponent_of(x: Lanes) -> Lanes:
 def mantissa_near_one(x: Lanes) -> Lanes:
     """`x` scaled by a power of two into [0.75, 1.5). Zeros and +inf give 1, and negative numbers NaN."""
     return _masked("getmant", x, 0b1111)
+
+
+@on_registers
+def quieted(x: Lanes) -> Lanes:
+    """With a quiet NaN for each signalling one."""
+    # A nibble for each class of input, of which the second is signalling NaN: 1 keeps it, 2 quietens it.
+    return _masked("fixupimm", x, x, x.like(0x11111121, f"i{x.width}"), 0, passes_through=False)
 
 
 @on_registers
