@@ -13,6 +13,13 @@ from pathlib import Path
 _ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
 # Some machines set these, which hold the peers to slower kernels or slower thread pools.
 _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_WAIT_POLICY")
+# An AVX2 run stands for a CPU that has nothing newer, so there the peers get no more than we do.
+_AVX2_ONLY = {
+    "OPENBLAS_CORETYPE": "Haswell",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
 # OpenBLAS's idle threads spin for about 0.1 s, and would take a core from whoever is timed next.
 _SETTLE_SECONDS = 0.12
 
@@ -20,6 +27,8 @@ _SETTLE_SECONDS = 0.12
 def give_peers_their_best():
     """Restarts the process in the environment that suits the peers. Call it before any timing."""
     wanted = {name: value for name, value in os.environ.items() if name not in _HANDICAPS} | _ALLOCATOR
+    if wanted.get("TEGULA_CPU_FEATURES") == "avx2":
+        wanted |= _AVX2_ONLY
     if wanted != dict(os.environ):
         os.execve(sys.executable, sys.orig_argv, wanted)
 

@@ -46,8 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.table import Table
 
-    table = Table("kernel", "size", "error", "time", "speed", *(f"{gpu} cubin" for gpu in _GPUS))
-    table.title = "The examples in fp32 on this CPU, checked against float64"
+    table = Table("kernel", "size", "error", "time", "speed", *_GPUS, box=None)
+    table.title = "In fp32 on this CPU, checked against float64; then cubin sizes"
     rng, wrong = np.random.default_rng(0), []
     forced, tegula.settings.target = tegula.settings.target, "cpu"
     try:

@@ -1,0 +1,22 @@
+"""Every CPU figure of docs/performance.md in one run. It redraws docs/speed.svg."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from bench import chart, fused_ops, gpt2, kernels, latency, scaling
+from bench.harness import give_peers_their_best, print_machine
+from tegula.backends.cpu.machine import find_machine
+
+give_peers_their_best()
+print_machine()
+latency.main()
+scaling.run()
+headlines = [*kernels.run(), *fused_ops.bench_fused_ops(), *gpt2.bench_prefill()]
+chart.draw(headlines, Path(__file__).parent.parent / "docs" / "speed.svg")
+
+if find_machine("avx2").runs_here():
+    print("\nTegula and its peers, all held to AVX2:", flush=True)
+    command = [sys.executable, "-m", "bench.kernels", "matmul", "rows", "attention"]
+    subprocess.run(command, env=os.environ | {"TEGULA_CPU_FEATURES": "avx2"}, check=True)
