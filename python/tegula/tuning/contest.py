@@ -68,12 +68,21 @@ class Contest:
 
         return gpu.ordinal(self.call.placement.device)
 
+    @functools.cached_property
+    def _stream(self) -> int | None:
+        if self.ordinal is None:
+            return None
+        from tegula.tuning import gpu
+
+        return gpu.launch_stream(self.ordinal, self.call.placement.stream, list(self.call.buffers.values()))
+
     def trial(self, config: Config, status: str, **facts: Any) -> Trial:
         return Trial(trials.describe_config(config), status, device=self.device, **facts)
 
     def prepare(self, configs: Sequence[Config], parallel: bool = True) -> tuple[list[Entrant], list[Trial]]:
         """Those that compile and fit, and the trials of the rest."""
-        entrants, failures, plans = [], [], []
+        entrants, plans = [], []
+        failures: list[Trial] = []
         for config in configs:
             with self._skipping(config, failures):
                 plans.append((config, self._plan(config)))
@@ -92,7 +101,7 @@ class Contest:
         if config.pre_hook is not None and any(
             hasattr(each, "block_shape") for each in self.call.arguments.values()
         ):
-            with contextlib.closing(Sandbox(self._writable(), (), self.call.placement.stream, in_place=True)):
+            with contextlib.closing(Sandbox(self._writable(), (), self._stream, in_place=True)):
                 config.pre_hook(self.call.arguments | keywords)
         plan: LaunchPlan = self.tuner.fn.plan(*self.call.args, **keywords)
         return plan
@@ -155,7 +164,7 @@ class Contest:
         if self.ordinal is not None:
             from tegula.tuning import gpu
 
-            if gpu.is_capturing(self.ordinal, call.placement.stream):
+            if gpu.is_capturing(self.ordinal, self._stream):
                 raise TuningError(
                     f"{self.name} cannot be tuned while a graph is captured: launch it once before"
                 )
@@ -180,7 +189,7 @@ class Contest:
             named = tuner.restore_value + tuner.reset_to_zero
             written += [buffer for name, buffer in call.buffers.items() if name.partition("[")[0] in named]
         written = [buffer for buffer in written if not buffer.readonly]
-        sandbox = Sandbox(written, everything, call.placement.stream, in_place)
+        sandbox = Sandbox(written, everything, self._stream, in_place)
         try:
             yield sandbox
         finally:
@@ -262,7 +271,7 @@ class Contest:
             return HostClock(flush=False)  # On a CPU, the previous op has usually left the operands in cache.
         from tegula.tuning.gpu import EventClock
 
-        return EventClock(self.ordinal, self.call.placement.stream, flush=True)
+        return EventClock(self.ordinal, self._stream, flush=True)
 
     def _time(
         self, entrants: list[Entrant], sandbox: Sandbox, to_beat: float, deadline: float

@@ -35,6 +35,11 @@ def hold(device: int | None, *, shared: bool = False) -> Iterator[None]:
         os.close(descriptor)
 
 
+def leave_to_parent() -> None:
+    """For a process that works only while its parent holds the device, and would otherwise wait for it."""
+    _held.inside = True
+
+
 def _open_lock(device: int | None) -> int:
     name = "cpu"
     if device is not None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tegula import cuda, sim
+from tegula.backends.interface import Buffer
+from tegula.backends.nvidia.launcher import _choose_stream
 from tegula.cuda import contexts, driver, memory, streams
 
 _LEAST_FLUSH_BYTES = 256 << 20
@@ -44,6 +46,13 @@ def current_stream() -> tuple[int, int | None]:
     if torch_cuda := _torch_cuda():
         return torch_cuda.current_device(), torch_cuda.current_stream().cuda_stream
     return ordinal(None), None
+
+
+def launch_stream(device: int, given: int | None, buffers: Sequence[Buffer]) -> int:
+    """The stream that a launch on these arrays takes. It is made to wait for the others that fill them."""
+    chosen = _choose_stream(given, buffers)
+    with contexts.context_of(device), streams.between([buffer.stream for buffer in buffers], chosen):
+        return chosen
 
 
 def is_capturing(device: int, stream: int | None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import platform
 from pathlib import Path
 
@@ -35,9 +36,7 @@ def device_name(placement: Placement) -> str:
 
 
 def usable_cores() -> int:
-    from tegula._native import _runtime
-
-    return int(_runtime.default_thread_count())
+    return int(importlib.import_module("tegula._native._runtime").default_thread_count())
 
 
 @functools.cache

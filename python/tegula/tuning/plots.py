@@ -13,7 +13,7 @@ def new_axes(*, for_screen: bool = False, size: tuple[float, float] | None = Non
         if for_screen:
             from matplotlib.pyplot import figure as make_figure
         else:
-            from matplotlib.figure import Figure as make_figure  # type: ignore[assignment]
+            from matplotlib.figure import Figure as make_figure
     except ImportError:
         raise ToolchainError("plots need matplotlib: pip install 'tegula[plots]'") from None
     return make_figure(figsize=size, layout="constrained").add_subplot()

@@ -22,6 +22,7 @@ from tegula.tuning.call import Call
 from tegula.tuning.contest import Contest, Entrant
 from tegula.tuning.results import Subject
 from tegula.tuning.search import by_identity
+from tegula.tuning.shipping import pack
 from tegula.tuning.trials import Trial
 from tegula.tuning.workers import Worker, WorkerDied, WorkerHung
 
@@ -59,8 +60,7 @@ class _Child:
 
 
 def _open(job: Job) -> Survey:
-    from tegula.tuning.shipping import pack
-
+    exclusion.leave_to_parent()
     for name, value in job.settings.items():
         if job.host == socket.gethostname() or not name.endswith(("_dir", "_file")):
             setattr(settings, name, value)

@@ -66,7 +66,7 @@ class Sandbox:
     def close(self) -> None:
         if self.in_place:
             self.restore()
-        for device in {region.device for region in self._regions} - {None}:
+        for device in {region.device for region in self._regions if region.device is not None}:
             from tegula.tuning import gpu
 
             gpu.finish(device, self._stream)

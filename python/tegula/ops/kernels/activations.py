@@ -89,7 +89,7 @@ def activation_backward_kernel(
 
 def _lay_out(bias: Array, *operands: Array) -> tuple[tuple[int], int, list[Array], list[int], dict[str, Any]]:
     """Operands as rows: one long row, if no bias needs the columns and no operand has gaps."""
-    matrices = [
+    matrices: list[Array] = [
         None if each is None else arrays.with_dense_rows(arrays.as_matrix(each[None])) for each in operands
     ]
     height, width = matrices[0].shape

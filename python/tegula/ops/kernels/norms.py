@@ -159,7 +159,8 @@ def _backward(
 ) -> tuple[Array, Array, Array]:
     dx, summed_into = empty(x), (weight if wants_weight else None, bias)
     if not has_values(dx):
-        return dx, *(None if like is None else zeros(like) for like in summed_into)  # type: ignore[return-value]
+        dweight, dbias = (None if like is None else zeros(like) for like in summed_into)
+        return dx, dweight, dbias
     (dy, dy_stride), (x, x_stride), (bypass, bypass_stride) = as_rows(dy), as_rows(x), as_rows(bypass)
     height, width = x.shape
     rows_each = tl.cdiv(height, _GPU_PROGRAMS if runs_on_gpu(x) else _CPU_PROGRAMS)
