@@ -41,8 +41,10 @@ class CpuKernel(TritonKernel):
     def __init__(self, tiling: dict[str, sympy.Expr], **kwargs: Any) -> None:
         features = kwargs["features"]
         self._any_size = not any(map(features.contains_op, _NEED_POWERS_OF_TWO))
-        self._on_cpu = V.graph.get_current_device_or_throw().type == "cpu"
-        if self._on_cpu and "fixed_config" not in kwargs:
+        # The parts of a combined kernel share blocks that are chosen later.
+        chosen_elsewhere = kwargs.get("is_combo_kernel") or kwargs.get("fixed_config")
+        self._is_ours = V.graph.get_current_device_or_throw().type == "cpu" and not chosen_elsewhere
+        if self._is_ours:
             if features.is_reduction():
                 blocks, whole_rows = self._reduction_blocks(tiling, features, kwargs)
                 kwargs["override_persistent_reduction"] = whole_rows
@@ -104,14 +106,14 @@ class CpuKernel(TritonKernel):
         return blocks, whole_rows
 
     def _get_persistent_RBLOCK(self, rnumel: sympy.Expr) -> int:
-        if self._on_cpu and self._any_size and _is_static(rnumel):
+        if self._is_ours and self._any_size and _is_static(rnumel):
             return max(_hint(rnumel), 1)
         return int(super()._get_persistent_RBLOCK(rnumel))
 
     def codegen_kernel(self, *args: Any, **kwargs: Any) -> str:
         """Tells the compiler when the arrays are separate, so that it may fuse loads with later stores."""
         source: str = super().codegen_kernel(*args, **kwargs)
-        if not self._on_cpu or not self._writes_only_its_own_buffers():
+        if not self._is_ours or not self._writes_only_its_own_buffers():
             return source
         (facts,) = self.triton_meta["configs"]
         more = dict(facts)

@@ -16,6 +16,8 @@ _OPTIONS = {
     "cpu_backend": "triton",
     # That launcher loads Triton's cubins itself, and passes them Triton's hidden arguments.
     "use_static_cuda_launcher": False,
+    # The default adds C++ templates, which Inductor cannot mix with these kernels.
+    "max_autotune_gemm_backends": "ATEN,TRITON",
 }
 
 
