@@ -27,7 +27,9 @@ def _c_function(name: str) -> Any:
 
 def _from_libm(name: str) -> Callable[..., Any]:
     def one(*operands: Any) -> Any:
-        packed = (_Long.from_buffer_copy(x.tobytes()) if isinstance(x, np.longdouble) else int(x) for x in operands)
+        packed = (
+            _Long.from_buffer_copy(x.tobytes()) if isinstance(x, np.longdouble) else int(x) for x in operands
+        )
         return np.frombuffer(_c_function(name)(*packed), np.longdouble)[0]
 
     def each(*operands: Any) -> Any:

@@ -8,7 +8,15 @@ from tegula.language.extra.cuda import libdevice
 from tegula.language.tiles import emit, tensor
 from tegula.language.tracing import builtin, tracer
 
-__all__ = ["gdc_launch_dependents", "gdc_wait", "globaltimer", "libdevice", "num_threads", "num_warps", "smid"]
+__all__ = [
+    "gdc_launch_dependents",
+    "gdc_wait",
+    "globaltimer",
+    "libdevice",
+    "num_threads",
+    "num_warps",
+    "smid",
+]
 
 
 def _read_register(name: str, type: dtype) -> tensor:
