@@ -203,7 +203,7 @@ def main():
             run(generate(0)._replace(lines=["tl.store(o_int32, tl.sum(tl.arange(0, 4)))"]), target)
         if not options.shrink:
             return int(survey(seeds, targets_of) > 0)
-        for seed, target in ((seed, target) for seed in seeds for target in targets_of(seed)):
+        for seed, target in [(each, target) for each in seeds for target in targets_of(each)]:
             if problem := isolated_trial(generate(seed), target):
                 program, problem = shrink(generate(seed), target, problem)
                 print(f"# seed {seed} on {target}: {problem}\n{describe(program)}", flush=True)

@@ -15,6 +15,7 @@ import tegula.language as tl
 from tegula.errors import CompilationError, TegulaError
 from tegula.frontend.frames import capture, plain
 from tegula.frontend.inspection import show
+from tegula.frontend.limits import check_growth, checked_size
 from tegula.language.source import SourceFunction
 from tegula.language.tiles import Composite, describe, static_value, tensor
 from tegula.language.tracing import is_builtin
@@ -25,8 +26,9 @@ _SCALAR = tensor(None, tl.int32)
 
 def at_compile_time(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Runs Python on the user's constants, so whatever goes wrong is a mistake in the kernel."""
+    check_growth(function, args)
     try:
-        return function(*args, **kwargs)
+        return checked_size(function(*args, **kwargs))
     except (TegulaError, RecursionError):
         raise
     except Exception as error:
@@ -34,6 +36,8 @@ def at_compile_time(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
 
 def attribute(owner: Any, name: str) -> Any:
+    if type(owner) is types.ModuleType and name in vars(owner) and name[0] != "_":
+        return capture(name, vars(owner)[name])
     if not hasattr(type(owner), name) and not isinstance(owner, (type, types.ModuleType, Composite)):
         # Kernels written for wrapped constants and tuples unwrap them this way.
         if name == "value" and not hasattr(owner, name) and not isinstance(static_value(owner), tensor):
@@ -42,11 +46,11 @@ def attribute(owner: Any, name: str) -> Any:
             return owner
         if isinstance(owner, (int, float)) and hasattr(_SCALAR, name):
             owner = tl.to_tensor(owner)
-    subject = f"`{owner.__name__}`" if hasattr(owner, "__name__") else describe(owner)
     if name.startswith("__") and name not in ("__name__", "__class__"):
         raise CompilationError(f"a kernel cannot read the attribute `{name}`")
     value = at_compile_time(getattr, owner, name, _ABSENT)
     if value is _ABSENT:
+        subject = f"`{owner.__name__}`" if hasattr(owner, "__name__") else describe(owner)
         similar = difflib.get_close_matches(name, [each for each in dir(owner) if each[0] != "_"], n=1)
         raise CompilationError(
             f"{subject} has no attribute `{name}`" + "".join(f": did you mean `{s}`?" for s in similar)
@@ -111,7 +115,12 @@ _PYTHON_BUILTINS: dict[Any, Callable[..., Any]] = {
 
 
 def call_python(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if not callable(function):
+        raise CompilationError(f"{describe(function)} cannot be called")
     if is_builtin(function):
+        on_host = getattr(function, "works_on_host", False)
+        if on_host and not any(isinstance(value, tensor) for value in (*args, *kwargs.values())):
+            return at_compile_time(function, *args, **kwargs)
         try:
             return plain(function(*args, **kwargs))
         except TypeError:
@@ -126,8 +135,6 @@ def call_python(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     if _is_pure(function):
         known = {name: static_value(value) for name, value in kwargs.items()}
         return plain(at_compile_time(function, *map(static_value, args), **known))
-    if not callable(function):
-        raise CompilationError(f"{describe(function)} cannot be called")
     name = getattr(function, "__name__", repr(function))
     raise CompilationError(f"a kernel cannot call `{name}`: it is neither a @jit function nor part of tl")
 
@@ -147,6 +154,8 @@ def _is_pure(function: Any) -> bool:
     """Whether this Python function is known to depend on its arguments alone."""
     if isinstance(function, type):
         return function is tl.constexpr or issubclass(function, (tl.dtype, enum.Enum))
+    if function is tl.str_to_ty:
+        return True
     owner = getattr(function, "__self__", None)
     return (
         isinstance(owner, (tl.dtype, str, tuple, int, float)) or getattr(function, "__module__", "") == "math"

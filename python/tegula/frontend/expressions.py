@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from tegula.frontend.calls import at_compile_time, attribute
 from tegula.frontend.control_flow import branch
 from tegula.frontend.frames import Frame, plain
 from tegula.frontend.inspection import pause
+from tegula.frontend.limits import checked_size
 from tegula.frontend.merging import Undefined
 from tegula.language import loops, operators
 from tegula.language.aggregates import aggregate_replace
@@ -22,8 +22,6 @@ from tegula.language.indexing import with_item
 from tegula.language.source import SourceFunction
 from tegula.language.tiles import describe, static_value, tensor
 from tegula.language.tracing import tracer
-
-MAX_CONSTANT_SIZE = 1 << 16
 
 _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -61,6 +59,12 @@ _UNARY: dict[type, Callable[[Any], Any]] = {
 def evaluate(node: ast.expr, frame: Frame) -> Any:
     if isinstance(node, ast.Constant):
         return node.value
+    if isinstance(node, ast.Name):  # The most common node makes no operation, so it needs no location.
+        try:
+            return frame.read(node.id)
+        except CompilationError as error:
+            frame.blame(node, error)
+            raise
     with frame.at(node):
         rule = _RULES.get(type(node))
         if rule is None:
@@ -77,31 +81,7 @@ def apply_binary(op: ast.AST, left: Any, right: Any) -> Any:
             return tracer().call(overload, (owner, other), {})
     if isinstance(left, (tuple, str)) or isinstance(right, (tuple, str)):
         left, right = static_value(left), static_value(right)
-    if not isinstance(left, tensor) and not isinstance(right, tensor):
-        _refuse_huge(op, left, right)
     return at_compile_time(_BINARY[type(op)], left, right)
-
-
-def _refuse_huge(op: ast.AST, left: Any, right: Any) -> None:
-    """Python would compute these for as long as memory lasts."""
-    size = 0
-    if isinstance(left, int) and isinstance(right, int):
-        bits = left.bit_length()
-        grown = {
-            ast.Pow: (bits - 1) * right,
-            ast.LShift: bits and bits + right,
-            ast.Mult: bits + right.bit_length(),
-        }
-        size = grown.get(type(op), 0)
-    elif isinstance(op, (ast.Mult, ast.Add)):
-        lengths = [
-            len(x) if isinstance(x, (tuple, str)) else x if isinstance(x, int) else 0 for x in (left, right)
-        ]
-        size = math.prod(lengths) if isinstance(op, ast.Mult) else sum(lengths) * (type(left) is type(right))
-    if size > MAX_CONSTANT_SIZE:
-        raise CompilationError(
-            f"this constant would have more than {MAX_CONSTANT_SIZE} bits or items, which is the limit"
-        )
 
 
 def _connect(word: str, operands: Sequence[Callable[[], Any]]) -> Any:
@@ -152,7 +132,7 @@ def _items(nodes: Sequence[ast.expr], frame: Frame) -> tuple[Any, ...]:
             items += iterate(evaluate(node.value, frame), frame)
         else:
             items.append(evaluate(node, frame))
-    return tuple(items)
+    return checked_size(tuple(items))
 
 
 def iterate(value: Any, frame: Frame) -> Sequence[Any]:
@@ -161,7 +141,7 @@ def iterate(value: Any, frame: Frame) -> Sequence[Any]:
         value = at_compile_time(range, value.start, value.end, value.step)
     elif not isinstance(value, tuple):
         raise CompilationError(f"expected a range or a tuple, but found {describe(value)}")
-    frame.budget.spend(
+    frame.budget.unroll(
         max(0, -((value.start - value.stop) // value.step)) if isinstance(value, range) else len(value)
     )
     return value
@@ -232,7 +212,7 @@ def _comprehension(node: ast.ListComp | ast.GeneratorExp, frame: Frame) -> tuple
 
     run(node.generators)
     frame.variables = outer
-    return tuple(results)
+    return checked_size(tuple(results))
 
 
 def _formatted(node: ast.FormattedValue, frame: Frame) -> str:
@@ -285,7 +265,6 @@ def _with_item(owner: Any, index: Any, value: Any) -> Any:
 
 
 _RULES: dict[type, Callable[[Any, Frame], Any]] = {
-    ast.Name: lambda node, frame: frame.read(node.id),
     ast.Attribute: lambda node, frame: attribute(evaluate(node.value, frame), node.attr),
     ast.BinOp: lambda node, frame: apply_binary(
         node.op, evaluate(node.left, frame), evaluate(node.right, frame)
@@ -302,6 +281,6 @@ _RULES: dict[type, Callable[[Any, Frame], Any]] = {
     ast.Slice: _slice,
     ast.ListComp: _comprehension,
     ast.GeneratorExp: _comprehension,
-    ast.JoinedStr: lambda node, frame: "".join(evaluate(part, frame) for part in node.values),
+    ast.JoinedStr: lambda node, frame: checked_size("".join(evaluate(part, frame) for part in node.values)),
     ast.FormattedValue: _formatted,
 }

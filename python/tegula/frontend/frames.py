@@ -11,13 +11,12 @@ import numpy as np
 
 from tegula.errors import CompilationError
 from tegula.frontend.dependencies import is_capturable, local_names
+from tegula.frontend.limits import Budget
 from tegula.frontend.merging import Undefined
 from tegula.ir import Builder, mlir
-from tegula.language.constants import rebuild_sequence, unwrap
+from tegula.language.constants import constexpr, rebuild_sequence
 from tegula.language.source import SourceFunction
 from tegula.language.tiles import describe
-
-MAX_UNROLLED_ITERATIONS = 1 << 14
 
 # `break`, `continue` and `return` become these variables, so the IR holds only structured control flow.
 SKIP = "$skip"  # The rest of this iteration, or of the function, does not run.
@@ -27,25 +26,10 @@ RESULT = "$result"
 NO_JUMP = {SKIP: False, STOP: False, RETURNED: False}
 
 
-class UnrollingBudget:
-    """Shared by a whole kernel, so that nested loops and recursion cannot multiply past it."""
-
-    def __init__(self) -> None:
-        self._spent = 0
-
-    def spend(self, iterations: int) -> None:
-        self._spent += iterations
-        if self._spent > MAX_UNROLLED_ITERATIONS:
-            raise CompilationError(
-                f"this unrolls to {self._spent} iterations and calls or more, and the limit is "
-                f"{MAX_UNROLLED_ITERATIONS}: use a run-time loop"
-            )
-
-
 def plain(value: Any) -> Any:
     """A compile-time value as kernels see it: no wrappers, and Python's own numbers."""
-    value = unwrap(value)
-    if isinstance(value, tuple):
+    value = value.value if isinstance(value, constexpr) else value
+    if isinstance(value, (tuple, list)):
         return rebuild_sequence(value, [plain(item) for item in value])
     return value.item() if isinstance(value, np.generic) else value
 
@@ -61,7 +45,7 @@ def capture(name: str, value: Any) -> Any:
 
 class Frame:
     def __init__(
-        self, function: SourceFunction, arguments: dict[str, Any], builder: Builder, budget: UnrollingBudget
+        self, function: SourceFunction, arguments: dict[str, Any], builder: Builder, budget: Budget
     ) -> None:
         self.function = function
         self.builder = builder
@@ -72,8 +56,11 @@ class Frame:
             function.arg_names[0] if function.__name__ == "__init__" and function.arg_names else None
         )
         """In an aggregate's `__init__`, the name of the instance."""
-        self._own_names = local_names(function)
-        self._call_site = builder.location
+        if "own_names" not in vars(function.tree):  # Kept with the tree, which can be replaced.
+            vars(function.tree)["own_names"] = local_names(function)
+        self._own_names = vars(function.tree)["own_names"]
+        called = builder.location.is_a_file() or builder.location.is_a_callsite()
+        self._callers = [builder.location] if called else None
 
     def read(self, name: str) -> Any:
         if name in self._own_names:
@@ -91,14 +78,16 @@ class Frame:
         """Gives new operations the place of `node`, and errors too unless a part of it was to blame."""
         outer = self.builder.location
         here = mlir.Location.file(self.function.filename, node.lineno, node.col_offset + 1)
-        called = self._call_site.is_a_file() or self._call_site.is_a_callsite()
-        self.builder.location = mlir.Location.callsite(here, [self._call_site]) if called else here
+        self.builder.location = mlir.Location.callsite(here, self._callers) if self._callers else here
         try:
             yield
         except CompilationError as error:
-            if error.__dict__.get("_blamed_frame") != id(self):
-                error.__dict__["_blamed_frame"] = id(self)
-                error.spans = (self.function.span(node), *error.spans)
+            self.blame(node, error)
             raise
         finally:
             self.builder.location = outer
+
+    def blame(self, node: ast.expr | ast.stmt, error: CompilationError) -> None:
+        if error.__dict__.get("_blamed_frame") != id(self):
+            error.__dict__["_blamed_frame"] = id(self)
+            error.spans = (self.function.span(node), *error.spans)

@@ -12,7 +12,8 @@ from tegula import ir
 from tegula.errors import CompilationError
 from tegula.frontend.calls import at_compile_time, call_python, check_arguments
 from tegula.frontend.control_flow import unless_skipped
-from tegula.frontend.frames import RESULT, Frame, UnrollingBudget, plain
+from tegula.frontend.frames import RESULT, Frame, plain
+from tegula.frontend.limits import MAX_CALL_DEPTH, Budget
 from tegula.frontend.merging import Undefined
 from tegula.frontend.signature import Argument, Constant, Runtime, Signature, runtime_arguments
 from tegula.frontend.statements import execute, leave_function
@@ -24,8 +25,6 @@ from tegula.language.source import ConstexprFunction, SourceFunction, is_constex
 from tegula.language.tiles import ir_type, static_value, tensor
 from tegula.language.views import make_tensor_descriptor
 
-MAX_CALL_DEPTH = 48
-
 
 class KernelTracer:
     def __init__(
@@ -36,8 +35,9 @@ class KernelTracer:
         self.options = options
         self.debug = options.debug
         self.has_large_arrays = has_large_arrays
-        self._budget = UnrollingBudget()
+        self._budget = Budget()
         self._depth = 0
+        self.count_operation = self._budget.count_operation
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if isinstance(function, types.MethodType) and isinstance(function.__func__, SourceFunction):
@@ -55,7 +55,7 @@ class KernelTracer:
     def inline(self, function: SourceFunction, arguments: dict[str, Any]) -> Any:
         if self._depth >= MAX_CALL_DEPTH:
             raise CompilationError(f"jit calls nest deeper than the limit of {MAX_CALL_DEPTH}")
-        self._budget.spend(1)
+        self._budget.unroll(1)
         self._depth += 1
         frame = Frame(function, arguments, self.builder, self._budget)
         execute(function.tree.body, frame)

@@ -11,7 +11,7 @@ from tegula.language.dtypes import int32
 from tegula.language.operators import binary, where
 from tegula.language.promotion import common_type, meet, operation_type
 from tegula.language.tiles import method, tensor
-from tegula.language.tracing import builtin
+from tegula.language.tracing import also_on_host, builtin
 
 
 def _on_host(x: Any, y: Any) -> bool:
@@ -19,6 +19,7 @@ def _on_host(x: Any, y: Any) -> bool:
 
 
 @method
+@also_on_host
 def cdiv(x: Any, div: Any) -> Any:
     """The ceiling of `x / div`, for every sign. It also works outside kernels."""
     if _on_host(x, div):
@@ -42,7 +43,7 @@ def _floored(x: Any, y: Any) -> tuple[tensor, tensor, tensor, tensor]:
     return a, b, remainder, (remainder != zero) & ((remainder < zero) != (b < zero))
 
 
-@builtin
+@also_on_host
 def floor_div(x: Any, y: Any) -> Any:
     """Python's `x // y`, which rounds down. It takes floats too."""
     if _on_host(x, y):
@@ -54,7 +55,7 @@ def floor_div(x: Any, y: Any) -> Any:
     return math.floor(math.div_rn(a - remainder, b) + 0.5) - cast(wrong_sign, a.dtype)
 
 
-@builtin
+@also_on_host
 def floor_mod(x: Any, y: Any) -> Any:
     """Python's `x % y`, which has the sign of `y`."""
     if _on_host(x, y):
@@ -66,6 +67,8 @@ def floor_mod(x: Any, y: Any) -> Any:
 @builtin
 def swizzle2d(i: Any, j: Any, size_i: Any, size_j: Any, size_g: Any) -> tuple[Any, Any]:
     """Renumbers a row-major grid so that each group of `size_g` rows is walked column by column."""
+    for value in (i, j, size_i, size_j, size_g):
+        to_integers(value, "each argument of swizzle2d")
     linear, group_cells = i * size_j + j, size_g * size_j
     linear = cast(linear, common_type(type_of(linear), int32))
     first_row = linear // group_cells * size_g

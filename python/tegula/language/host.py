@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from tegula.errors import ArgumentError
 from tegula.language.constants import constexpr
 from tegula.language.tiles import static_value
-from tegula.language.tracing import builtin
+from tegula.language.tracing import also_on_host
 
 _ALIGNMENT = 16
 
 
-@builtin
+@also_on_host
 def next_power_of_2(n: int) -> int:
     """The smallest power of two that is at least `n`; 0 for 0. It also works on constants in kernels."""
     if type(n) is int:

@@ -28,6 +28,29 @@ from tegula.language.tiles import (
 )
 from tegula.language.tracing import builtin, tracer
 
+_SCALAR_TILE_OPS = {"float_cast", "float_to_int", "mulhi", "libcall", "inline_asm", "hint", "yield"}
+
+
+def may_combine(operation: str) -> bool:
+    """Whether back ends can apply this operation to many pairs at once, as they do a combine function."""
+    dialect, _, name = operation.partition(".")
+    return name in ("if", "yield") if dialect == "scf" else dialect != "tile" or name in _SCALAR_TILE_OPS
+
+
+def _check_combiner(combining: Any) -> None:
+    from tegula import ir
+
+    for op in reversed(list(ir.walk(combining))):
+        # Code that only asked for a type, as `(a + tl.zeros((1,), tl.int1)).dtype` does, is harmless.
+        unused = len(op.results) and not any(True for result in op.results for _ in result.uses)
+        if unused and not len(op.regions) and "atomic" not in op.name:
+            op.erase()
+        elif not may_combine(op.name) or any(ir.shape_of(result) for result in op.results):
+            raise CompilationError(
+                "a combine function may only compute on scalars, with no run-time loop, memory access or "
+                f"assertion, but line {ir.source_line(op)[1]} needs {op.name}"
+            )
+
 
 def emit_combining(
     name: str, sources: Sequence[tensor], shape: Shape, combine_fn: Any, **attributes: Any
@@ -47,6 +70,7 @@ def emit_combining(
         if len(combined) != len(sources) or any(to_tensor(value).shape for value in combined):
             raise CompilationError(f"combine_fn must return {len(sources)} scalars, but returned {combined}")
         builder.create("tile.yield", [convert(*pair).handle for pair in zip(combined, elements, strict=True)])
+    _check_combiner(op)
     return [tensor(result, value_type(e, shape)) for result, e in zip(op.results, elements, strict=True)]
 
 

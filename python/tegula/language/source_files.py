@@ -8,6 +8,7 @@ import linecache
 import os
 import time
 import tokenize
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from types import CodeType
@@ -31,7 +32,7 @@ def definition_lines(fn: Any) -> tuple[list[str], int]:
                 block = inspect.getblock(lines[code.co_firstlineno - 1 :])
             except (SyntaxError, tokenize.TokenError):
                 continue
-            if any(code.co_name.isascii() <= (code.co_name in line) for line in block):
+            if code.co_name in unicodedata.normalize("NFKC", "".join(block)):
                 _last_good[filename] = lines
                 return list(block), code.co_firstlineno
     if found_text:

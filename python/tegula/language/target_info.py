@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tegula.language.tiles import constant_int
 from tegula.language.tracing import builtin, tracer
 
 
@@ -33,7 +34,9 @@ def is_cuda() -> bool:
 @builtin
 def cuda_capability_geq(major: int, minor: int = 0) -> bool:
     """Whether the target is an NVIDIA GPU of at least this compute capability."""
-    return is_cuda() and current_target().arch >= major * 10 + minor
+    return is_cuda() and current_target().arch >= constant_int(major, "major") * 10 + constant_int(
+        minor, "minor"
+    )
 
 
 @builtin

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -117,21 +118,29 @@ def method(function: _Function) -> _Function:
     return function
 
 
+_block_type = functools.lru_cache(maxsize=1024)(dtypes.block_type)
+
+
 def value_type(dtype: DType, shape: Sequence[int]) -> DType:
-    return dtypes.block_type(dtype, shape) if shape else dtype
+    return _block_type(dtype, tuple(shape)) if shape else dtype
 
 
 def ir_type(dtype: DType, shape: Sequence[int] = ()) -> Any:
-    from tegula.ir import make_type
+    import tegula.ir
 
+    tracer()  # Outside a kernel there is no MLIR context either.
+    _check_limits(shape)
+    return tegula.ir.make_type(dtypes.ir_name(dtype), shape)
+
+
+def _check_limits(shape: Sequence[int]) -> None:
+    if len(shape) > MAX_TILE_AXES:
+        raise CompilationError(f"a tile has {len(shape)} axes, and the limit is {MAX_TILE_AXES}")
     if math.prod(shape) > MAX_TILE_ELEMENTS:
         raise CompilationError(
             f"a tile of shape {list(shape)} has {math.prod(shape)} elements, "
             f"and the limit is {MAX_TILE_ELEMENTS}"
         )
-    if len(shape) > MAX_TILE_AXES:
-        raise CompilationError(f"a tile has {len(shape)} axes, and the limit is {MAX_TILE_AXES}")
-    return make_type(dtypes.ir_name(dtype), shape)
 
 
 def emit(
@@ -139,19 +148,26 @@ def emit(
 ) -> tensor:
     """Adds an operation with one result to the kernel."""
     handles = [operand.handle for operand in operands]
-    handle = tracer().builder.op(name, *handles, type=ir_type(dtype, shape), **attrs)
-    return tensor(handle, value_type(dtype, shape))
+    op = _create(name, handles, [ir_type(dtype, shape)], attrs)
+    return tensor(op.result, value_type(dtype, shape))
+
+
+def _create(name: str, handles: list[Any], results: list[Any], attrs: dict[str, Any]) -> Any:
+    tracer().count_operation()
+    return tracer().builder.create(name, handles, results, attrs)
 
 
 def emit_effect(name: str, operands: Sequence[tensor], /, **attrs: Any) -> None:
     """Adds an operation with no result to the kernel."""
-    tracer().builder.create(name, [operand.handle for operand in operands], (), attrs)
+    _create(name, [operand.handle for operand in operands], [], attrs)
 
 
 def describe(value: Any) -> str:
     """What was found, for an error message."""
     if isinstance(value, tensor):
         return f"a run-time {value}"
+    if isinstance(value, int) and value.bit_length() > 256:
+        return f"an integer of {value.bit_length()} bits"
     return "None" if value is None else f"the {type(value).__name__} {value!r}"[:200]
 
 
@@ -180,7 +196,7 @@ def constant_shape(sizes: Any) -> Shape:
     shape = constant_ints(sizes, "each size of a shape")
     if any(size < 1 for size in shape):
         raise CompilationError(f"the sizes of a tile must be positive, but are {list(shape)}")
-    ir_type(dtypes.int1, shape)  # Checks the limits.
+    _check_limits(shape)
     return shape
 
 

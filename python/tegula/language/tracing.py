@@ -35,6 +35,9 @@ class Tracer(Protocol):
     options: Options
     has_large_arrays: bool
 
+    count_operation: Callable[[], None]
+    """Raises once the kernel is too large."""
+
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Inlines a jit function, or calls a builtin."""
 
@@ -62,3 +65,9 @@ def is_builtin(function: Any) -> bool:
 def marks_signed_arithmetic() -> bool:
     """Whether a later pass needs `tile.signed` on the operations that are not meant to wrap."""
     return tracer().debug or tracer().has_large_arrays
+
+
+def also_on_host(function: _Function) -> _Function:
+    """A builtin that is plain Python arithmetic when no argument is a run-time value."""
+    function.works_on_host = True  # type: ignore[attr-defined]
+    return builtin(function)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from tegula import ir
 from tegula.errors import CompilationError
-
-_SCALAR_TILE_OPS = {"float_cast", "float_to_int", "mulhi", "libcall", "inline_asm", "hint", "yield"}
+from tegula.language.reductions import may_combine
 
 
 def flatten_combiners(module: ir.Module) -> None:
@@ -14,20 +13,13 @@ def flatten_combiners(module: ir.Module) -> None:
 
 
 def _flatten(block: ir.Block) -> None:
-    # Code that only asked for a type, as in `(a + tl.zeros((1,), tl.int1)).dtype`, is no reason to refuse.
-    for op in reversed(ir.operations_of(block)):
-        unused = len(op.results) and not any(True for result in op.results for _ in result.uses)
-        if unused and not len(op.regions) and "atomic" not in op.name:
-            op.erase()
     for op in ir.operations_of(block):
-        dialect, _, name = op.name.partition(".")
         if op.name == "scf.if":
             _replace_with_selects(op)
-        elif name != "yield" and (dialect == "scf" or (dialect == "tile" and name not in _SCALAR_TILE_OPS)):
+        elif not may_combine(op.name):
             file, line = ir.source_line(op)
             raise CompilationError(
-                f"{file}:{line}: a combine function may only compute on scalars, with no run-time loop "
-                f"or memory access, but this needs {op.name}"
+                f"{file}:{line}: a combiner may only compute on scalars, but holds {op.name}"
             )
 
 

@@ -1,0 +1,20 @@
+"""A fixed sample of random kernels. `kernel_tools.fuzz` runs any number, and shrinks what it finds."""
+
+import pytest
+
+from kernel_tools.fuzz import X86_WIDTHS, describe, trial
+from kernel_tools.random_kernels import generate
+from tegula.backends.cpu.machine import find_machine
+
+PER_TEST = 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 40, PER_TEST))
+def test_random_kernels_agree_with_the_interpreter(pytestconfig, first):
+    targets = [name for name in pytestconfig.getoption("targets").split(",") if name != "interpret"]
+    if "cpu" in targets:
+        targets += [width for width in X86_WIDTHS[:2] if find_machine(width).runs_here()]
+    for seed in range(first, first + PER_TEST):
+        problems = trial(generate(seed), targets or ["interpret"])
+        assert not any(problems.values()), f"seed {seed}: {problems}\n{describe(generate(seed))}"
