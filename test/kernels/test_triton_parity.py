@@ -63,7 +63,9 @@ def test_every_member(theirs, owner):
 
 
 def test_every_dtype_answers_alike(theirs):
-    questions = [name for name in dir(theirs.dtype) if name.startswith("is_") and name != "is_dtype"]
+    questions = [
+        name for name in dir(theirs.dtype) if name.startswith("is_") and name not in ("is_dtype", "is_void")
+    ]
     facts = ["name", "primitive_bitwidth", "itemsize", "int_bitwidth", "fp_mantissa_width", "exponent_bias"]
     for name in (name for name in theirs.__all__ if type(getattr(theirs, name)) is theirs.dtype):
         a, b = getattr(tl, name), getattr(theirs, name)

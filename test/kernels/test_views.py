@@ -86,6 +86,7 @@ def test_descriptors_made_in_a_kernel(target, rng):
 
 @tegula.jit
 def move_block(source, result, out, i, j):
+    tl.static_assert(isinstance(source, tl.tensor_descriptor))
     block = source.load([i, j])
     tl.store(cells(out, source.block_shape), block)
     result.store([i, j], block.to(result.dtype) + source.shape[0])

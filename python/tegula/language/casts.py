@@ -64,6 +64,7 @@ def filled(number: float, dtype: DType, shape: Shape = ()) -> tensor:
         return cast(filled(number, int64 if dtype.is_ptr() else float64, shape), dtype)
     if dtype.is_int():
         number = bool(number) if dtype.is_bool() else wrap_integer(int(number), dtype)
+    tracer().count_operation()
     handle = tracer().builder.constant(number, ir_type(dtype, shape))
     known = None if shape else float(number) if dtype.is_floating() else number
     return tensor(handle, value_type(dtype, shape), known)

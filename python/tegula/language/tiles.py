@@ -128,7 +128,6 @@ def value_type(dtype: DType, shape: Sequence[int]) -> DType:
 def ir_type(dtype: DType, shape: Sequence[int] = ()) -> Any:
     import tegula.ir
 
-    tracer()  # Outside a kernel there is no MLIR context either.
     _check_limits(shape)
     return tegula.ir.make_type(dtypes.ir_name(dtype), shape)
 
@@ -148,18 +147,15 @@ def emit(
 ) -> tensor:
     """Adds an operation with one result to the kernel."""
     handles = [operand.handle for operand in operands]
-    op = _create(name, handles, [ir_type(dtype, shape)], attrs)
-    return tensor(op.result, value_type(dtype, shape))
-
-
-def _create(name: str, handles: list[Any], results: list[Any], attrs: dict[str, Any]) -> Any:
     tracer().count_operation()
-    return tracer().builder.create(name, handles, results, attrs)
+    op = tracer().builder.create(name, handles, [ir_type(dtype, shape)], attrs)
+    return tensor(op.result, value_type(dtype, shape))
 
 
 def emit_effect(name: str, operands: Sequence[tensor], /, **attrs: Any) -> None:
     """Adds an operation with no result to the kernel."""
-    _create(name, [operand.handle for operand in operands], [], attrs)
+    tracer().count_operation()
+    tracer().builder.create(name, [operand.handle for operand in operands], (), attrs)
 
 
 def describe(value: Any) -> str:
