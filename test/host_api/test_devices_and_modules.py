@@ -202,6 +202,19 @@ def test_linking_text_and_files(tmp_path):
         cuda.load_module(CALLER, link=[CALLEE.replace("add.f32", "frobnicate.f32")])
 
 
+def test_a_load_error_carries_the_compiler_s_log(ptx, monkeypatch):
+    monkeypatch.setattr(sim, "last_report", lambda: "")  # A real driver has only the log.
+    with pytest.raises(cuda.CudaError, match=r"(?s)INVALID_PTX.*frobnicate"):
+        cuda.load_module(ptx.replace("add.u32", "frobnicate.u32"))
+
+
+def test_a_fault_without_a_report_points_to_the_simulator(module, monkeypatch):
+    monkeypatch.setattr(sim, "last_report", lambda: "")
+    module.get_function("add")[1, 1](0, 1, 1)
+    with pytest.raises(tegula.KernelFault, match=r"ILLEGAL_ADDRESS.*TEGULA_TARGET=sim:sm_90"):
+        cuda.synchronize()
+
+
 def test_a_cubin_that_the_driver_cannot_use_falls_back_or_says_what_to_do(ptx, tmp_path):
     cubin = assemble(ptx, tmp_path)
     assert cuda.load_module(cubin, ptx=ptx).get_function("add").attrs.maxthreads == 1024
