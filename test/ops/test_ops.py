@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ops.op_cases import MAIN, VARIANTS
+from ops.op_cases import MAIN, VARIANTS, attention
 from tegula import ArgumentError, ops
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -149,3 +149,11 @@ def floats(*shape):
 def test_mistakes(mistake, message):
     with pytest.raises(ArgumentError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_at_random_lengths(causal, rng):
+    for _ in range(8):
+        # Odd lengths above one block share their compiled kernels.
+        queries = 65 + 2 * int(rng.integers(70))
+        check(attention(2, 1, queries, queries + 2 * int(rng.integers(70)), 16, causal), torch.float32)

@@ -37,7 +37,10 @@ def _operator(name: str, function: Callable[..., tuple[Any, ...]], autocast: boo
         [parameter.replace(annotation=_TYPES[parameter.annotation]) for parameter in parameters],
         return_annotation=list[torch.Tensor],
     )
-    return custom_op(f"tegula::{name}", mutates_args=(), autocast=autocast)(run)
+    operator = custom_op(f"tegula::{name}", mutates_args=(), autocast=autocast)(run)
+    # These write only what they allocate, so they can do without the check of each launch.
+    operator.register_kernel(None, run)
+    return operator
 
 
 def _register(op: Op) -> Any:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import tegula.language as tl
+from tegula import settings
 from tegula.errors import ArgumentError
 from tegula.language.host import next_power_of_2
 from tegula.ops import arrays
@@ -13,8 +15,10 @@ from tegula.ops.definition import Op
 from tegula.ops.kernels.activations import ACTIVATIONS, activate, activation_backward
 from tegula.ops.kernels.rows import column_sum
 from tegula.runtime import jit
+from tegula.tuning.identity import usable_cores
 
 _FEW_ROWS = 2
+_cores = functools.cache(usable_cores)
 
 
 @jit
@@ -75,22 +79,33 @@ def vector_matrix_kernel(
     _finish(acc, bias_ptr, out_ptr, linear_ptr, row, cols, M, N, ACTIVATION)
 
 
-def _tile(a: Array, m: int, n: int, k: int) -> dict[str, Any]:
-    def fit(size: int, lowest: int, highest: int) -> int:
-        return min(max(next_power_of_2(size), lowest), highest)
+def _cover(size: int, lowest: int, highest: int) -> int:
+    return min(max(next_power_of_2(size), lowest), highest)
 
-    if arrays.runs_on_gpu(a):
-        # Three stages take at most 96 KB of shared memory, which every GPU since sm_80 has.
-        side, depth = (64, 32) if arrays.dtype_name(a) == "float32" else (128, 64)
-        blocks = {"BLOCK_M": fit(m, 16, side), "BLOCK_N": fit(n, 32, side), "BLOCK_K": fit(k, 16, depth)}
-        return blocks | {"GROUP_M": 8, "num_warps": 8 if blocks["BLOCK_M"] * blocks["BLOCK_N"] > 8192 else 4}
-    return {"BLOCK_M": fit(m, 4, 256), "BLOCK_N": fit(n, 64, 256), "BLOCK_K": fit(k, 32, 128), "GROUP_M": 8}
+
+def _tile(a: Array, m: int, n: int, k: int) -> dict[str, Any]:
+    if not arrays.runs_on_gpu(a):
+        return _cpu_tile(m, n, k, settings.num_threads or _cores())
+    # Three stages take at most 96 KB of shared memory, which every GPU since sm_80 has.
+    side, depth = (64, 32) if arrays.dtype_name(a) == "float32" else (128, 64)
+    rows, cols = _cover(m, 16, side), _cover(n, 32, side)
+    blocks = {"BLOCK_M": rows, "BLOCK_N": cols, "BLOCK_K": _cover(k, 16, depth)}
+    return blocks | {"GROUP_M": 8, "num_warps": 8 if rows * cols > 8192 else 4}
+
+
+@functools.lru_cache(maxsize=1024)
+def _cpu_tile(m: int, n: int, k: int, threads: int) -> dict[str, Any]:
+    """About 256x192x128, the best on GPT-2's shapes on Zen 5, but with little padding and no idle core."""
+    cols = 64 if n <= 64 else min((192, 256, 128), key=lambda block: max(-n % block, n // 16))
+    parts = max(tl.cdiv(m, 256), min(tl.cdiv(2 * threads, tl.cdiv(n, cols)), m // 64))
+    rows = _cover(m, 4, 32) if m <= 32 else tl.cdiv(m, 32 * parts) * 32
+    return {"BLOCK_M": rows, "BLOCK_N": cols, "BLOCK_K": _cover(k, 32, 128), "GROUP_M": 8}
 
 
 def _vector_tile(b: Array, transposed: bool) -> tuple[int, int]:
     if arrays.runs_on_gpu(b):
         return (8, 512) if transposed else (32, 128)
-    return (16, 256) if transposed else (256, 16)
+    return (16, 256) if transposed else (128, 32)
 
 
 def _multiply(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import tegula.language as tl
@@ -12,12 +13,18 @@ from tegula.runtime import jit
 
 def row_tile(array: Array, width: int, cpu_limit: int = 8192, gpu_limit: int = 8192) -> dict[str, Any]:
     """A block that covers a row if it can. Widths are rounded up, so that few variants are compiled."""
+    on_gpu = runs_on_gpu(array)
+    return _row_tile(on_gpu, width, gpu_limit if on_gpu else cpu_limit)
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_tile(on_gpu: bool, width: int, limit: int) -> dict[str, Any]:
     cover = max(next_power_of_2(width), 16)
-    if runs_on_gpu(array):
-        block = min(cover, gpu_limit)
+    if on_gpu:
+        block = min(cover, limit)
         return {"BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
     step = max(cover // 8, 16)
-    return {"BLOCK": min(tl.cdiv(width, step) * step, cpu_limit)}
+    return {"BLOCK": min(tl.cdiv(width, step) * step, limit)}
 
 
 @jit
