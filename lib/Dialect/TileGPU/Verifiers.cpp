@@ -139,6 +139,15 @@ LogicalResult TransposeOp::verify() {
                         tileOf(getResult()));
 }
 
+LogicalResult SqueezeOp::verify() {
+  auto squeezed = [](Value buffer) {
+    Basis shape(tileOf(buffer).getShape());
+    llvm::erase(shape, 1);
+    return RankedTensorType::get(shape, tileOf(buffer).getElementType());
+  };
+  return expectSameTile(*this, squeezed(getSource()), squeezed(getResult()));
+}
+
 LogicalResult WriteOp::verify() {
   return expectSameTile(*this, tileOf(getBuffer()), tileOf(getValue()));
 }

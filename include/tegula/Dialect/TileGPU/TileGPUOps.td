@@ -17,7 +17,8 @@ def TileGPU_Dialect : Dialect {
     The module says what it is compiled for: `tilegpu.sm`, `tilegpu.num_warps`, `tilegpu.num_stages`.
     It gathers missed fast paths in `tilegpu.remarks`. Passes leave these on ops:
       - `tilegpu.run = [axis, n]`: a global access may move n elements along that axis at once.
-      - `tilegpu.offset`: where a buffer, or an op's scratch space, lies in shared memory.
+      - `tilegpu.repeats`: along each axis, the size of the aligned groups whose results are equal.
+      - `tilegpu.offset = [start, size]`: the bytes of a buffer, or of an op's scratch space.
   }];
   let dependentDialects = ["::tegula::tile::TileDialect"];
   let useDefaultAttributePrinterParser = 1;
@@ -81,6 +82,14 @@ def TileGPU_SlotOp : TileGPU_Op<"slot", [Pure, AllTypesMatch<["ring", "result"]>
 
 def TileGPU_TransposeOp : TileGPU_Op<"transpose", [Pure]> {
   let summary = "the same memory, with the last two axes swapped";
+  let arguments = (ins TileGPU_BufferType:$source);
+  let results = (outs TileGPU_BufferType:$result);
+  let assemblyFormat = "$source attr-dict `:` qualified(type($source)) `->` qualified(type($result))";
+  let hasVerifier = 1;
+}
+
+def TileGPU_SqueezeOp : TileGPU_Op<"squeeze", [Pure]> {
+  let summary = "the same memory, with axes of size 1 dropped or added";
   let arguments = (ins TileGPU_BufferType:$source);
   let results = (outs TileGPU_BufferType:$result);
   let assemblyFormat = "$source attr-dict `:` qualified(type($source)) `->` qualified(type($result))";

@@ -31,6 +31,11 @@ class Architecture(NamedTuple):
         return self.sm >= 89
 
     @property
+    def has_fp8_mma(self) -> bool:
+        """Hopper multiplies fp8 only by wgmma."""
+        return self.has_fp8 and not self.has_wgmma
+
+    @property
     def processor(self) -> str:
         return f"sm_{self.sm}{'a' if self.has_wgmma else ''}"
 

@@ -72,17 +72,19 @@ def plan_exchange(source: Layout, target: Layout, size: int) -> Exchange:
     while spare and size << (present & ~rounds).bit_count() > _EXCHANGE_BYTES:
         rounds |= spare.pop()
     rest = [bit for bit in bits_of(present & ~rounds) if bit not in vector]
+    writers = source.threads[: log2(ROW_BYTES // max(4, size << len(vector)))]
+    held = [bit for bit in rest if bit & target.register_mask]
     if not vector:
-        # With nothing in common, at least the reader gets vectors.
-        vector = [bit for bit in rest if bit & target.register_mask][: log2(VECTOR_BYTES // size)]
-    while size << len(vector) < 4 and (others := [bit for bit in rest if bit not in vector]):
+        # With nothing in common, the reader can still take what neighbouring lanes wrote as one vector.
+        vector = [bit for bit in held if bit in writers][: log2(VECTOR_BYTES // size)]
+    while size << len(vector) < 4 and (others := [bit for bit in held + rest if bit not in vector]):
         vector.append(others[0])
     rest = [bit for bit in rest if bit not in vector]
 
     bank_bits = log2(ROW_BYTES // max(4, size << len(vector)))
     readers = [bit for bit in target.threads[:bank_bits] if bit in rest]
-    writers = [bit for bit in source.threads[: bank_bits if common else 5] if bit in rest]
-    order = list(dict.fromkeys(vector + readers + writers + rest))
+    writers = tuple(bit for bit in writers if bit in rest)
+    order = list(dict.fromkeys([*vector, *readers, *writers, *rest]))
     offsets = {bit: 1 << i for i, bit in enumerate(order)}
     banks = order[len(vector) : len(vector) + bank_bits]
     unused = (bit for bit in banks if bit not in writers)

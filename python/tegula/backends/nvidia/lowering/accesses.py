@@ -12,7 +12,7 @@ from tegula.backends.nvidia.lowering.scalars import word_form
 from tegula.backends.nvidia.lowering.transfers import Addresses, from_owners
 
 
-def _vector(op: ir.Operation, layout: Layout) -> list[int]:
+def vector_of(op: ir.Operation, layout: Layout) -> list[int]:
     """The registers of one access, relative to its first."""
     axis, run = ir.attribute_of(op, RUN, (0, 1))
     return [layout.positions.step(axis, i) for i in range(layout.run(axis, run))] if run > 1 else [0]
@@ -35,7 +35,7 @@ def _load(
     kernel: Kernel, op: ir.Operation, pointer: Tile, mask: Tile | None = None, other: Tile | None = None
 ) -> Tile:
     code, layout, type = kernel.code, kernel.layout_of(op.result), type_of(op.result)
-    vector = _vector(op, layout)
+    vector = vector_of(op, layout)
     suffix, words = word_form(type, len(vector))
     opcode = f"ld{_qualifiers(op)}{suffix} {operand_list(0, len(words))}"
     result: Tile = {}
@@ -53,7 +53,7 @@ def _load(
 
 def _store(kernel: Kernel, op: ir.Operation, pointer: Tile, value: Tile, mask: Tile | None = None) -> None:
     code, layout = kernel.code, kernel.layout_of(op.operands[0])
-    vector = _vector(op, layout)
+    vector = vector_of(op, layout)
     suffix, words = word_form(type_of(op.operands[1]), len(vector))
     opcode = f"st{_qualifiers(op)}{suffix}"
     for first in (register for register in layout.registers if not register & vector[-1]):
@@ -66,7 +66,7 @@ def _store(kernel: Kernel, op: ir.Operation, pointer: Tile, value: Tile, mask: T
 def _copy(kernel: Kernel, op: ir.Operation, pointer: Tile, mask: Tile, buffer: Tile) -> None:
     code, layout = kernel.code, kernel.layout_of(op.operands[0])
     element, memory = contents_of(op.operands[2])
-    vector = _vector(op, layout)
+    vector = vector_of(op, layout)
     size = len(vector) * size_of(element)
     addresses = Addresses(kernel, memory, size_of(element), buffer[0], layout.threads)
     opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tegula import ir
-from tegula.backends.nvidia.lowering.accesses import is_active
+from tegula.backends.nvidia.lowering.accesses import is_active, vector_of
 from tegula.backends.nvidia.lowering.casts import convert_float
-from tegula.backends.nvidia.lowering.emitter import Reg
+from tegula.backends.nvidia.lowering.emitter import Reg, operand_list
 from tegula.backends.nvidia.lowering.kernel import Kernel, Rule, Tile, split_address
 from tegula.backends.nvidia.lowering.scalars import word_form
 from tegula.backends.nvidia.lowering.transfers import from_owners
@@ -27,6 +27,7 @@ class _Atomic:
         self._width = ir.bit_width(self._element)
         self._type = "i8" if self._width == 8 else self._element
         self._ordering, self._scope = ir.attribute_of(op, "ordering"), ir.attribute_of(op, "scope")
+        self._returns = is_used(op) or self._ordering.startswith("acq")
         self._space = f"{self._ordering}.{self._scope}.global"
 
     def _issue(self, opcode: str, pointer: Reg, active: Reg, *values: Reg, returns: bool = True) -> Reg:
@@ -67,7 +68,7 @@ class _Atomic:
             operation = f"add{'.noftz' if self._width == 16 else ''}.{self._element}"
         else:
             return self._retry(pointer, active, lambda old: self._combine(kind, old, value))
-        returns = is_used(self._op) or kind == "xchg" or self._ordering.startswith("acq")
+        returns = self._returns or kind == "xchg"
         return self._issue(
             f"{'atom' if returns else 'red'}.{self._space}.{operation}",
             pointer,
@@ -75,6 +76,20 @@ class _Atomic:
             value,
             returns=returns,
         )
+
+    def add_vector(self, pointer: Reg, active: Reg, values: list[Reg]) -> list[Reg]:
+        """Each element is updated atomically, though not the vector as a whole."""
+        code, words = self._code, self._code.to_words(values)
+        count = len(words)
+        form = f"{f'.v{count}' if count > 1 else ''}.{self._element}{'x2' if self._width == 16 else ''}"
+        opcode = f"{self._space}.add{'.noftz' if self._width == 16 else ''}{form}"
+        outputs = count if self._returns else 0
+        base, address = split_address(pointer, outputs)
+        old, new = (operand_list(start, count) if count > 1 else f"${start}" for start in (0, outputs + 1))
+        text = f"atom.{opcode} {old}, {address}, {new};" if outputs else f"red.{opcode} {address}, {new};"
+        zeros = [code.constant(0)] * outputs
+        found = self._kernel.guarded(active, text, ["i32"] * outputs, base, *words, otherwise=zeros)
+        return code.from_words(found, self._type, len(values)) if outputs else values
 
     def _combine(self, kind: str, old: Reg, value: Reg) -> Reg:
         code = self._code
@@ -122,11 +137,22 @@ def _atomic(kernel: Kernel, op: ir.Operation, pointer: Tile, *operands: Tile) ->
     layout, mask = kernel.layout_of(op.operands[0]), None
     if mask_of(op) is not None:
         operands, mask = operands[:-1], operands[-1]
-    apply = getattr(_Atomic(kernel, op), op.name.removeprefix("tile.atomic_"))
-    old = {}
-    for register in layout.registers:
-        active = kernel.code.both(kernel.is_owner(layout), is_active(kernel, layout, register, mask))
-        old[register] = apply(pointer[register], active, *(tile[register] for tile in operands))
+    atomic, vector = _Atomic(kernel, op), vector_of(op, layout)
+    apply = getattr(atomic, op.name.removeprefix("tile.atomic_"))
+    old: Tile = {}
+    for first in (register for register in layout.registers if not register & vector[-1]):
+        active = kernel.code.both(kernel.is_owner(layout), is_active(kernel, layout, first, mask))
+        if len(vector) > 1:
+            group = [first | i for i in vector]
+            old.update(
+                zip(
+                    group,
+                    atomic.add_vector(pointer[first], active, [operands[0][r] for r in group]),
+                    strict=True,
+                )
+            )
+        else:
+            old[first] = apply(pointer[first], active, *(tile[first] for tile in operands))
     return from_owners(kernel, op, old)
 
 

@@ -48,6 +48,7 @@ RULES: dict[str, Rule] = {
     "tilegpu.alloc": lambda kernel, op: {0: kernel.shared_address(op)},
     "tilegpu.slot": _slot,
     "tilegpu.transpose": lambda kernel, op, buffer: buffer,
+    "tilegpu.squeeze": lambda kernel, op, buffer: buffer,
     "tilegpu.write": _write,
     "tilegpu.read": _read,
     "tilegpu.convert": _convert,

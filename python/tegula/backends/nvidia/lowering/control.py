@@ -11,6 +11,8 @@ from tegula.backends.nvidia.lowering.kernel import Kernel, Rule, Tile, type_of
 from tegula.backends.nvidia.lowering.scalars import width_of
 from tegula.backends.nvidia.passes.rewriting import ancestors, users_of
 
+_MOST_COPIES = 64
+
 
 class _Carrier:
     """Turns tiles into the registers that cross a jump, and back. Narrow elements stay packed."""
@@ -79,19 +81,38 @@ def _for(
     code, carrier = kernel.code, _Carrier(kernel, op.results)
     sign = "u" if "unsignedCmp" in op.attributes else "s"
     lowest = 0 if sign == "u" else -(1 << width_of(step[0].type) - 1)
-    # The index is tested before it moves, against a limit that saturates, so it never wraps.
-    limit = code.sub(code.intrinsic(f"{sign}max", upper[0], code.add(step[0], lowest)), step[0])
 
-    def body(registers: list[Reg]) -> tuple[Reg, list[Reg]]:
-        index, *carried = registers
-        following = _run(kernel, ir.body_of(op), [{0: index}, *carrier.restore(carried)])
-        return code.compare(f"{sign}lt", index, limit), [
-            code.add(index, step[0]),
-            *carrier.flatten(following),
-        ]
+    def run(state: list[Reg], copies: int) -> list[Reg]:
+        """Runs `copies` iterations at a time, for as long as that many are left."""
 
-    guard = code.compare(f"{sign}lt", lower[0], upper[0])
-    return carrier.restore(code.repeat([lower[0], *carrier.flatten(initial)], body, guard)[1:])
+        def limit(distance: int) -> Reg:
+            # The index is tested before it moves, against a limit that saturates, so it never wraps.
+            reach = code.mul(step[0], distance)
+            return (
+                code.sub(code.intrinsic(f"{sign}max", upper[0], code.add(reach, lowest)), reach)
+                if distance
+                else upper[0]
+            )
+
+        def body(registers: list[Reg]) -> tuple[Reg, list[Reg]]:
+            index, tiles = registers[0], carrier.restore(registers[1:])
+            for _ in range(copies):
+                tiles, index = _run(kernel, ir.body_of(op), [{0: index}, *tiles]), code.add(index, step[0])
+            return code.compare(f"{sign}lt", registers[0], limit(2 * copies - 1)), [
+                index,
+                *carrier.flatten(tiles),
+            ]
+
+        return code.repeat(state, body, guard=code.compare(f"{sign}lt", state[0], limit(copies - 1)))
+
+    state = [lower[0], *carrier.flatten(initial)]
+    factor = min(ir.attribute_of(op, "tile.loop_unroll_factor", 1), _MOST_COPIES)
+    if factor > 1 and sign == "s" and 0 < (step[0].number or 0) < 1 << 16:
+        # Should the index wrap after the last iteration, nothing is left over.
+        first = run(state, factor)
+        wrapped = code.compare("slt", first[0], lower[0])
+        state = [code.select(wrapped, upper[0], first[0]), *first[1:]]
+    return carrier.restore(run(state, 1)[1:])
 
 
 def _while(kernel: Kernel, op: ir.Operation, *initial: Tile) -> list[Tile]:

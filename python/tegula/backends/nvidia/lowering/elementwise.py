@@ -23,12 +23,19 @@ _Maker = Callable[[Kernel, ir.Operation], Function]
 
 _FP8 = {"f8E4M3FN": ml_dtypes.float8_e4m3fn, "f8E5M2": ml_dtypes.float8_e5m2}
 _FOLDED_OFFSET = 1 << 16
+_FEW_COORDINATES = 4
 
 
 def contraction(kernel: Kernel) -> Attributes:
     return (
         (("fastmathFlags", "#llvm.fastmath<contract>"),) if kernel.metadata.options.enable_fp_fusion else ()
     )
+
+
+def _repeats(kernel: Kernel, op: ir.Operation) -> int:
+    """The bits of a position that the result does not depend on."""
+    groups = ir.attribute_of(op, REPEATS)
+    return kernel.layout_of(op.result).positions.of([n - 1 for n in groups]) if groups else 0
 
 
 def _constant(kernel: Kernel, op: ir.Operation) -> Function:
@@ -166,7 +173,23 @@ def _absolute(kernel: Kernel, op: ir.Operation) -> Function:
 
 
 def _compare(kernel: Kernel, op: ir.Operation) -> Function:
-    return functools.partial(kernel.code.compare, ir.predicate_of(op))
+    code, predicate = kernel.code, ir.predicate_of(op)
+    if predicate not in ("slt", "sge") or not ir.shape_of(op.result):
+        return functools.partial(code.compare, predicate)
+    repeats = _repeats(kernel, op)
+    coordinates = {x for register, x in kernel.tiles[op.operands[0]].items() if not register & repeats}
+    bounds = set(kernel.tiles[op.operands[1]].values())
+    if len(bounds) > 1 or len(coordinates) < _FEW_COORDINATES:
+        return functools.partial(code.compare, predicate)
+
+    def apply(a: Reg, b: Reg) -> Reg:
+        if a.base not in code.coordinates or not 0 <= a.addend < 1 << 30 or b.number is not None:
+            return code.compare(predicate, a, b)
+        # `thread + c < n` as `c < n - thread` holds one register for the tile, and not one for each c.
+        room = code.sub(code.intrinsic("smax", b, code.constant(0)), a.base)
+        return code.compare("sgt" if predicate == "slt" else "sle", room, a.addend)
+
+    return apply
 
 
 def _library_call(kernel: Kernel, op: ir.Operation) -> Function:
@@ -216,11 +239,7 @@ def _each_register(kernel: Kernel, op: ir.Operation, *operands: Tile) -> Tile:
     function, registers = FUNCTIONS[op.name](kernel, op), kernel.layout_of(op.result).registers
     if not operands:
         return dict.fromkeys(registers, function())
-    repeats = (
-        kernel.layout_of(op.result).positions.of([n - 1 for n in groups])
-        if (groups := ir.attribute_of(op, REPEATS))
-        else 0
-    )
+    repeats = _repeats(kernel, op)
     # A select's condition may be a scalar. Broadcasts repeat whole rows of operands, which are done once.
     rows = list(
         zip(

@@ -51,6 +51,11 @@ def width_of(type: str) -> int:
 
 
 class Scalars(Emitter):
+    @functools.cached_property
+    def coordinates(self) -> set[Reg]:
+        """The results of `linear`, which are small and never negative."""
+        return set()
+
     def constant(self, number: float, type: str = "i32") -> Reg:
         if type[0] == "i":
             half = 1 << width_of(type) - 1
@@ -169,6 +174,7 @@ class Scalars(Emitter):
                 "and", self.bitwise("shl" if distance > 0 else "lshr", x, abs(distance)), mask
             )
             total, reached = self.bitwise("xor" if reached & mask else "or", total, part), reached | mask
+        self.coordinates.add(total)
         return total
 
     def pack(self, parts: Sequence[Reg]) -> Reg:

@@ -17,10 +17,15 @@ _ELEMENT_CODES = {"i16": 1, "i32": 2, "i64": 4, "f16": 6, "f32": 7, "f64": 9, "b
 _SWIZZLE_CODES = {0: 0, 32: 1, 64: 2, 128: 3}
 
 
-def _leader(kernel: Kernel) -> Reg:
-    """True in one thread of the first warp, always the same one."""
-    (elected,) = kernel.code.assembly("elect.sync _|$0, 0xffffffff;", ["i1"])
-    return kernel.code.both(kernel.code.compare("eq", kernel.uniform_warp(), 0), elected)
+def _issue(kernel: Kernel, enabled: Reg, instructions: Sequence[tuple[str, Sequence[Reg]]]) -> None:
+    """In one thread of the first warp, always the same one. ptxas knows this form, and keeps it uniform."""
+
+    def run() -> None:
+        (elected,) = kernel.code.assembly("elect.sync _|$0, 0xffffffff;", ["i1"])
+        for text, operands in instructions:
+            kernel.guarded(elected, text, [], *operands)
+
+    kernel.code.branch(kernel.code.both(kernel.code.compare("eq", kernel.uniform_warp(), 0), enabled), run)
 
 
 def _make_view(kernel: Kernel, op: ir.Operation, *operands: Tile) -> Tile:
@@ -101,22 +106,21 @@ def _load(
     kernel: Kernel, op: ir.Operation, map: Tile, _: Tile, mbarrier: Tile, enabled: Tile, *offsets: Tile
 ) -> None:
     buffer, rank = op.operands[1], len(offsets)
-    issues = kernel.code.both(_leader(kernel), enabled[0])
-    kernel.guarded(
-        issues, f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {bytes_of(buffer)};", [], mbarrier[0]
-    )
+    expect = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {bytes_of(buffer)};", [mbarrier[0]]
     opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    for box in _boxes(kernel, buffer, offsets):
-        kernel.guarded(
-            issues, f"{opcode} [$2], [$0, {operand_list(3, rank)}], [$1];", [], map[0], mbarrier[0], *box
-        )
+    text = f"{opcode} [$2], [$0, {operand_list(3, rank)}], [$1];"
+    _issue(
+        kernel,
+        enabled[0],
+        [expect, *((text, [map[0], mbarrier[0], *box]) for box in _boxes(kernel, buffer, offsets))],
+    )
 
 
 def _store(kernel: Kernel, op: ir.Operation, map: Tile, _: Tile, *offsets: Tile) -> None:
-    opcode, leader = f"cp.async.bulk.tensor.{len(offsets)}d.global.shared::cta.bulk_group", _leader(kernel)
-    for box in _boxes(kernel, op.operands[1], offsets):
-        kernel.guarded(leader, f"{opcode} [$0, {operand_list(2, len(offsets))}], [$1];", [], map[0], *box)
-    kernel.code.assembly("cp.async.bulk.commit_group;", [])
+    opcode = f"cp.async.bulk.tensor.{len(offsets)}d.global.shared::cta.bulk_group"
+    text = f"{opcode} [$0, {operand_list(2, len(offsets))}], [$1];"
+    stores = [(text, [map[0], *box]) for box in _boxes(kernel, op.operands[1], offsets)]
+    _issue(kernel, kernel.code.constant(1, "i1"), [*stores, ("cp.async.bulk.commit_group;", [])])
 
 
 def _wait_stores(kernel: Kernel, op: ir.Operation) -> None:

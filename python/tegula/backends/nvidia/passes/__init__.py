@@ -10,6 +10,7 @@ from tegula.backends.nvidia.passes.assign_layouts import assign_layouts
 from tegula.backends.nvidia.passes.insert_barriers import insert_barriers
 from tegula.backends.nvidia.passes.measure_accesses import measure_accesses
 from tegula.backends.nvidia.passes.pipelining import pipeline_loops, show_schedules
+from tegula.backends.nvidia.passes.pipelining.persistence import overlap_epilogues
 from tegula.backends.nvidia.passes.prefetch_fragments import prefetch_fragments
 from tegula.backends.nvidia.passes.split_products import split_products
 from tegula.backends.nvidia.passes.stage_operands import stage_operands
@@ -22,6 +23,7 @@ PASSES: dict[str, Callable[[ir.Module], None]] = {
     "assign-layouts": assign_layouts,
     "insert-barriers": insert_barriers,
     "measure-accesses": measure_accesses,
+    "overlap-epilogues": overlap_epilogues,
     "pipeline-loops": pipeline_loops,
     "prefetch-fragments": prefetch_fragments,
     "show-schedules": show_schedules,
@@ -41,6 +43,7 @@ def to_tilegpu(module: ir.Module) -> None:
     )  # Before pipelining, whose copies keep the marks, and staging, which follows them.
     stage_operands(module)
     pipeline_loops(module)
+    overlap_epilogues(module)
     use_tma(module)
     prefetch_fragments(module)
     simplify(module)  # The last time: folders know nothing of layouts.

@@ -10,9 +10,10 @@ from tegula.backends.nvidia.configuration import configuration_of, remark
 from tegula.backends.nvidia.layouts.encoding import tile_type
 from tegula.backends.nvidia.layouts.linear import Layout
 from tegula.backends.nvidia.passes.choose_layouts import LayoutChoice, free_operand_layout, tiles
-from tegula.backends.nvidia.passes.rewriting import ancestors, builder_after
+from tegula.backends.nvidia.passes.rewriting import ancestors, builder_after, ops_named
 from tegula.errors import OutOfResources
 
+_LOOPS = "scf.for", "scf.while"
 _MOST_ELEMENTS = 8 * (MAX_REGISTERS + 1)
 """Of one tile in one thread. Code grows with this number, and far past the registers it only spills."""
 
@@ -81,7 +82,8 @@ class _Rewriter:
                     type_ = tile_type(ir.element_of(value), key[1])
                     self._versions[key] = builder_after(value, op).op("tilegpu.convert", value, type=type_)
                     convert = self._versions[key].owner.operation
-                    if any(outer.name in ("scf.for", "scf.while") for outer in ancestors(convert)):
+                    loop = next((outer for outer in ancestors(convert) if outer.name in _LOOPS), None)
+                    if loop is not None and not ops_named(loop, *_LOOPS):
                         reason = (
                             f"a tile of shape {list(key[1].shape)} moves between threads in every iteration"
                         )

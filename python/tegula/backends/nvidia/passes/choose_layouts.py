@@ -24,7 +24,7 @@ from tegula.backends.nvidia.layouts.rearrangements import rearrangement_of, redu
 from tegula.backends.nvidia.layouts.swizzles import inner_axis
 from tegula.backends.nvidia.passes.measure_accesses import element_size
 from tegula.backends.nvidia.passes.pipelining.schedule import SMALLEST_COPY
-from tegula.backends.nvidia.passes.rewriting import ACCESSES, ATOMICS, PRODUCTS, is_lanewise
+from tegula.backends.nvidia.passes.rewriting import ACCESSES, PRODUCTS, is_lanewise
 
 _SECTOR_BYTES = 32
 _KEEP_LAYOUT = {
@@ -225,7 +225,6 @@ class LayoutChoice:
         axis, run = ir.attribute_of(op, RUN, (len(shape) - 1, 1))
         if op.name == "tilegpu.copy":
             return anchors.coalesced(shape, self._num_warps, axis, run, max(1, SMALLEST_COPY // size))
-        run = 1 if op.name in ATOMICS else run
         best = anchors.coalesced(shape, self._num_warps, axis, run)
         data = self._known(
             [*operands[1:2], *results] if op.name not in ("tile.load", "tile.atomic_load") else results

@@ -19,7 +19,7 @@ _ASYNC_PROXY = ("tilegpu.wgmma", "tilegpu.tma_load", "tilegpu.tma_store")
 _SHARED_WRITERS = {
     f"tilegpu.{name}" for name in ("write", "copy", "wait_copies", "mbarrier_init", "mbarrier_drop")
 }
-_VIEWS = ("tilegpu.slot", "tilegpu.transpose")
+_VIEWS = ("tilegpu.slot", "tilegpu.transpose", "tilegpu.squeeze")
 _EVERYWHERE = frozenset({ANYWHERE})
 
 

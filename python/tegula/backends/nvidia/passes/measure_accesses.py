@@ -10,11 +10,11 @@ from tegula.analysis.flow import forwarded_values
 from tegula.backends.nvidia.configuration import REPEATS, RUN, configuration_of, remark, set_attribute
 from tegula.backends.nvidia.layouts.anchors import VECTOR_BYTES
 from tegula.backends.nvidia.layouts.encoding import size_of
-from tegula.backends.nvidia.passes.rewriting import ACCESSES, mask_of, ops_named, replace
+from tegula.backends.nvidia.passes.rewriting import ACCESSES, ATOMICS, atomic_run, mask_of, ops_named, replace
 
 
 def measure_accesses(module: ir.Module) -> None:
-    kernel, threads = ir.kernel_of(module), 32 * configuration_of(module).num_warps
+    kernel, configuration = ir.kernel_of(module), configuration_of(module)
     accesses = [op for op in ops_named(kernel, *ACCESSES) if ir.shape_of(op.operands[0])]
     facts = AxisAnalysis(kernel, hopeful=True)
     if facts.hopes:
@@ -24,9 +24,10 @@ def measure_accesses(module: ir.Module) -> None:
     for op in accesses:
         axis, run = _run(op, facts)
         if facts[op.operands[0]].axes[axis].contiguity > 1:
-            set_attribute(op, RUN, [axis, run])
+            limit = atomic_run(op, configuration.architecture.sm) if op.name in ATOMICS else run
+            set_attribute(op, RUN, [axis, min(run, limit)])
         if op.name in ("tile.load", "tile.store"):
-            _explain(op, facts, threads)
+            _explain(op, facts, 32 * configuration.num_warps)
     for op in ops_named(kernel, "arith.cmpi", "arith.divsi", "arith.divui", "arith.shrsi", "arith.shrui"):
         # These make equal results from operands that differ, so one of each group is enough.
         constancy = [axis.constancy for axis in facts[op.result].axes]

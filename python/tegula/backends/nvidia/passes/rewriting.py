@@ -28,6 +28,14 @@ def mask_of(access: ir.Operation) -> ir.Value | None:
     return access.operands[position] if position < len(access.operands) else None
 
 
+def atomic_run(op: ir.Operation, sm: int) -> int:
+    """How many neighbouring elements one instruction can update."""
+    if ir.attribute_of(op, "kind") != "fadd":
+        return 1
+    runs = {"f16": 8, "bf16": 8, "f32": 4} if sm >= 90 else {"f16": 2}
+    return runs.get(ir.element_of(op.result), 1)
+
+
 def users_of(value: ir.Value) -> list[ir.Operation]:
     return [use.owner.operation for use in value.uses]
 

@@ -8,7 +8,7 @@ from tegula import ir
 from tegula.backends.nvidia.configuration import RUN, Configuration, configuration_of, remark
 from tegula.backends.nvidia.layouts.anchors import MMA_K_BYTES, split_warps
 from tegula.backends.nvidia.layouts.encoding import buffer_type, contents_of, is_buffer, size_of
-from tegula.backends.nvidia.layouts.linear import cover
+from tegula.backends.nvidia.layouts.linear import SharedLayout, cover
 from tegula.backends.nvidia.layouts.swizzles import swizzled
 from tegula.backends.nvidia.passes.rewriting import (
     PRODUCTS,
@@ -44,7 +44,7 @@ def choose_instruction(dot: ir.Operation, configuration: Configuration) -> str:
         rows, columns = _group_warps(shape, configuration.num_warps)
         if rows >= 4 and cover(shape[1]) >= (16 if columns == 1 else 64 * columns):
             return "wgmma"
-    return "fma" if element.startswith("f8") and not configuration.architecture.has_fp8 else "mma"
+    return "fma" if element.startswith("f8") and not configuration.architecture.has_fp8_mma else "mma"
 
 
 def _origins(value: ir.Value) -> list[ir.Operation]:
@@ -126,8 +126,18 @@ class _Stager:
             builder = builder_after(self._last_step(buffer), dot)
             return builder.op("tilegpu.transpose", buffer, type=buffer_type(element, layout.transposed()))
 
+        if producer is not None and producer.name == "tile.reshape" and min(shape := ir.shape_of(value)) > 1:
+            # As when a descriptor has batch axes, and its block is one matrix.
+            kept = [i for i, size in enumerate(ir.shape_of(producer.operands[0])) if size > 1]
+            if tuple(ir.shape_of(producer.operands[0])[i] for i in kept) == shape:
+                buffer = self._stage(dot, producer.operands[0], None if axis is None else kept[axis])
+                element, layout = contents_of(buffer)
+                type_ = buffer_type(element, SharedLayout(shape, layout.offsets))
+                return builder_after(self._last_step(buffer), dot).op("tilegpu.squeeze", buffer, type=type_)
+
         runs = [ir.attribute_of(op, RUN) for op in _origins(value) if RUN in op.attributes]
-        natural = max(runs[0][0], rank - 2) if runs else rank - 1
+        matrix = [i for i, size in enumerate(ir.shape_of(value)) if size > 1][-2:] or [rank - 1]
+        natural = runs[0][0] if runs and runs[0][0] in matrix else matrix[-1]
         key = value, natural if axis is None else axis
         if key not in self._buffers:
             element, builder = ir.element_of(value), builder_after(value, dot)

@@ -19,20 +19,22 @@ from tegula.backends.nvidia.passes.pipelining.schedule import Schedule, is_pure,
 from tegula.backends.nvidia.passes.rewriting import Loop, builder_after, users_of
 
 
+def index_limit(builder: ir.Builder, loop: Loop, distance: int) -> ir.Value:
+    """An index below this has `distance` more iterations after it. It saturates, and never wraps."""
+    _, upper, step = list(loop.op.operands)[:3]
+    reach = distance * ir.constant_of(step)
+    floor = builder.constant(reach - (1 << ir.bit_width(ir.element_of(step)) - 1), step.type)
+    return builder.op(
+        "arith.subi", builder.op("arith.maxsi", upper, floor), builder.constant(reach, step.type)
+    )
+
+
 def expand(schedule: Schedule) -> None:
     loop, depth = schedule.loop, schedule.depth
-    lower, upper, step = list(loop.op.operands)[:3]
+    lower, _, step = list(loop.op.operands)[:3]
     builder, index = ir.Builder(loop.op), loop.body.arguments[0]
     copies = Copies(builder, schedule)
     following = [loop.next(value) for value in schedule.carried]
-
-    def limit(distance: int) -> ir.Value:
-        """An index below this has `distance` more iterations after it. It saturates, and never wraps."""
-        reach = distance * ir.constant_of(step)
-        floor = builder.constant(reach - (1 << ir.bit_width(ir.element_of(step)) - 1), step.type)
-        return builder.op(
-            "arith.subi", builder.op("arith.maxsi", upper, floor), builder.constant(reach, step.type)
-        )
 
     def start(
         now: ir.Value, distance: int, bound: ir.Value, state: list[ir.Value], slot: ir.Value
@@ -44,9 +46,9 @@ def expand(schedule: Schedule) -> None:
 
     state = [loop.initial(value) for value in schedule.carried]
     for stage in range(depth):
-        state = start(lower, stage, limit(stage), state, builder.constant(stage, "i32"))
+        state = start(lower, stage, index_limit(builder, loop, stage), state, builder.constant(stage, "i32"))
     copies.wait(builder, depth - 1)
-    bound = limit(depth)
+    bound = index_limit(builder, loop, depth)
     zero, one, last = (builder.constant(number, "i32") for number in (0, 1, schedule.slots - 1))
     slot, previous, parity, *state = loop.carry([zero, last, zero, *state])
 

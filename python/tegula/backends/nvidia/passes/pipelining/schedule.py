@@ -97,7 +97,7 @@ def _feeds_product(load: ir.Operation) -> bool:
     return False
 
 
-def _loop_obstacle(loop: Loop) -> str | None:
+def loop_obstacle(loop: Loop) -> str | None:
     if loop.op.name == "scf.while":
         return "it is a `while` loop, or it can end early"
     step = ir.constant_of(loop.op.operands[2])
@@ -135,7 +135,7 @@ def schedule(loop: Loop, effects: EffectsAnalysis, configuration: Configuration)
     wanted = [load for load in tiles if asked is not None or _feeds_product(load)]
     if depth < 1 or not wanted:
         return None
-    if obstacle := _loop_obstacle(loop):
+    if obstacle := loop_obstacle(loop):
         remark(loop.op, "unpipelined loop", obstacle)
         return None
     loads = []
