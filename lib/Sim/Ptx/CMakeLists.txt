@@ -20,6 +20,7 @@ add_library(TegulaSimPtx STATIC
   Instructions/Float.cpp
   Instructions/Fragments.cpp
   Instructions/Integer.cpp
+  Instructions/Lanewise.cpp
   Instructions/Matrix.cpp
   Instructions/Mbarrier.cpp
   Instructions/Move.cpp

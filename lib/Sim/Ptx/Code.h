@@ -74,7 +74,9 @@ enum class Order : uint8_t { Weak, Volatile, Relaxed, Acquire, Release, AcquireR
 struct Warp;
 struct Instruction;
 using Handler = void (*)(Warp &, const Instruction &, Mask);
-using LaneFunction = uint64_t (*)(const Instruction &, uint64_t, uint64_t, uint64_t, uint64_t);
+/// The operands of an instruction, widened to 64 bits. The result replaces the first.
+using Wide = uint64_t[4][kLanes];
+using LaneLoop = void (*)(const Instruction &, Wide &, Mask);
 
 struct Instruction {
   Handler run = nullptr;
@@ -92,7 +94,7 @@ struct Instruction {
   bool meetsAnywhere = false; ///< Lanes may wait for each other at different instructions.
   uint32_t mode = 0, count = 0, target = 0;
   Handler inner = nullptr;
-  LaneFunction perLane = nullptr;
+  LaneLoop perLane = nullptr;
   std::vector<uint32_t> table;
   uint32_t location = 0;
   uint32_t ptxLine = 0;

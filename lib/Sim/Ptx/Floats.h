@@ -18,7 +18,8 @@ inline double asDouble(uint64_t bits) { return std::bit_cast<double>(bits); }
 inline float halfToFloat(uint32_t bits) {
   uint32_t magnitude = (bits & 0x7fff) << 13;
   uint32_t scaled = std::bit_cast<uint32_t>(asFloat(magnitude) * 0x1p112f);
-  return asFloat(scaled | (magnitude >= 0x0f800000 ? 0x7f800000 : 0) | (bits & 0x8000) << 16);
+  return asFloat(scaled | (-uint32_t(int32_t(magnitude) >= 0x0f800000) & 0x7f800000) |
+                 (bits & 0x8000) << 16);
 }
 
 inline float e4m3ToFloat(uint32_t bits) {

@@ -51,14 +51,16 @@ void Knowledge::clear() {
   foreign.reset();
 }
 
-inline bool Accessor::follows(const Stamp &earlier) const {
+[[gnu::always_inline]] inline bool Accessor::follows(const Stamp &earlier) const {
   if (!earlier.clock)
     return true;
   if (earlier.program == stamp.program)
     return earlier.clock <= knows->of(agentOf(earlier.actor)) ||
            (earlier.actor == thread && earlier.clock != Stamp::kPending);
-  if (!knows->foreign)
-    return false;
+  return knows->foreign && followsForeign(earlier);
+}
+
+bool Accessor::followsForeign(const Stamp &earlier) const {
   uint64_t key = uint64_t(earlier.program) * kMostWarps + agentOf(earlier.actor);
   auto found = std::lower_bound(knows->foreign->begin(), knows->foreign->end(),
                                 std::pair(key, earlier.clock));
@@ -68,13 +70,19 @@ inline bool Accessor::follows(const Stamp &earlier) const {
 void Shadow::reset(uint64_t sharedBytes) {
   shared = sharedBytes != 0;
   sparse.clear();
+  lastLine = nullptr;
   dense.resize(alignUp(sharedBytes, kLineBytes) / kLineBytes);
   for (Line &line : dense)
     line.cells.clear();
 }
 
 inline Shadow::Line &Shadow::lineFor(uint64_t address, uint64_t size) {
-  Line &line = shared ? dense[address / kLineBytes] : sparse[address / kLineBytes];
+  uint64_t number = address / kLineBytes;
+  if (!shared && (!lastLine || lastNumber != number)) {
+    lastLine = &sparse[number];
+    lastNumber = number;
+  }
+  Line &line = shared ? dense[number] : *lastLine;
   unsigned shift = std::countr_zero(address | size | 16);
   if (line.cells.empty()) {
     line.shift = shift;

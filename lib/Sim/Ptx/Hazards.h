@@ -57,6 +57,7 @@ struct Accessor {
 
   bool isAsync() const { return stamp.actor >= kMostThreads; }
   bool follows(const Stamp &earlier) const;
+  bool followsForeign(const Stamp &earlier) const;
 };
 
 struct Hazard {
@@ -100,6 +101,8 @@ private:
   bool shared = false;
   std::vector<Line> dense;
   std::unordered_map<uint64_t, Line> sparse;
+  Line *lastLine = nullptr;
+  uint64_t lastNumber = 0;
 };
 
 } // namespace tegula::sim

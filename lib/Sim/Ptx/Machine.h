@@ -91,6 +91,7 @@ struct Warp {
       for (unsigned lane : Lanes{mask})
         target[lane] = values[lane];
   }
+  void widen(Operand operand, uint64_t *__restrict values) const;
   Mask test(Operand predicate) const;
   unsigned thread(unsigned lane) const { return index * kLanes + lane; }
 
@@ -101,6 +102,8 @@ struct Warp {
     return operands[0].bytes == 8 ? address : uint32_t(address);
   }
   Place locate(unsigned lane, Space space, uint64_t address, uint64_t size, unsigned alignment);
+  /// Locates and counts one naturally aligned access by each lane in `mask`.
+  void locateAll(Space space, const Operand *address, Mask mask, unsigned size, Place *places);
   Accessor accessor(unsigned lane) const;
   void checkRead(const Accessor &by, const Place &place, uint64_t size);
   void checkWrite(const Accessor &by, const Place &place, uint64_t size, bool unchanged);
@@ -232,6 +235,13 @@ struct Grid {
 
 /// A spin loop that sees nothing change this many times is a deadlock.
 constexpr uint64_t kMostIdlePolls = 1 << 18;
+
+inline Accessor Warp::accessor(unsigned lane) const {
+  uint32_t instruction = current - grid->code.instructions.data();
+  Stamp stamp{clock, uint32_t(program->number), instruction, current->order != Order::Weak,
+              thread(lane)};
+  return {stamp, thread(lane), &knows};
+}
 
 inline Tally &Warp::tally() const {
   return grid->tallies[current - grid->code.instructions.data()];

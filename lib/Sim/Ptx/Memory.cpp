@@ -114,11 +114,28 @@ Place Warp::locate(unsigned lane, Space space, uint64_t address, uint64_t size,
   }
 }
 
-Accessor Warp::accessor(unsigned lane) const {
-  uint32_t instruction = current - grid->code.instructions.data();
-  Stamp stamp{clock, uint32_t(program->number), instruction, current->order != Order::Weak,
-              thread(lane)};
-  return {stamp, thread(lane), &knows};
+void Warp::locateAll(Space space, const Operand *operands, Mask mask, unsigned size,
+                     Place *places) {
+  uint64_t addresses[kLanes], offset = *row<uint64_t>(operands[1]);
+  uint64_t bits = space == Space::Shared || operands[0].bytes < 8 ? UINT32_MAX : UINT64_MAX;
+  widen(operands[0], addresses);
+  // Most lanes are in the same memory as the one before.
+  Allocation near;
+  if (space == Space::Shared)
+    near = {kSharedBase, program->shared.size() - kSharedBase,
+            program->shared.data() + kSharedBase};
+  for (unsigned lane : Lanes{mask}) {
+    uint64_t address = (addresses[lane] + offset) & bits;
+    if (holds(near, address, size) && !(address & (size - 1))) {
+      places[lane] = {near.host + (address - near.address), address, space};
+      continue;
+    }
+    places[lane] = locate(lane, space, address, size, size);
+    for (const Allocation &allocation : grid->recent)
+      if (space == Space::Global && holds(allocation, address, size))
+        near = allocation;
+  }
+  countTraffic(places, mask, size);
 }
 
 void Warp::checkRead(const Accessor &by, const Place &place, uint64_t size) {

@@ -75,11 +75,11 @@ void Program::releaseBarrier(Barrier &barrier) {
     Warp &warp = warps[index];
     warp.state = Warp::Running;
     warp.knows.join(barrier.knows);
-    const Instruction &instruction = *warp.current;
-    if (instruction.perLane)
+    // bar.red's result, for .popc, .and and .or.
+    const uint32_t answers[] = {barrier.votes, barrier.votes == barrier.voters, barrier.votes != 0};
+    if (Operand result = warp.current->operands.back(); result.written)
       for (unsigned lane : Lanes{warp.live})
-        warp.set(instruction.operands.back(), lane,
-                 instruction.perLane(instruction, barrier.votes, barrier.voters, 0, 0));
+        warp.set(result, lane, answers[warp.current->mode]);
   }
   barrier.arrived = barrier.waiting = barrier.votes = barrier.voters = 0;
   barrier.knows.clear();

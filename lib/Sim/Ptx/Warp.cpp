@@ -101,6 +101,16 @@ void Warp::start(Program &owner, unsigned number) {
   wgmmaUses.clear();
 }
 
+void Warp::widen(Operand operand, uint64_t *__restrict values) const {
+  if (operand.bytes == 8) {
+    std::copy_n(row<uint64_t>(operand), kLanes, values);
+    return;
+  }
+  const uint32_t *narrow = row<uint32_t>(operand), flip = operand.negated;
+  for (unsigned lane = 0; lane < kLanes; ++lane)
+    values[lane] = narrow[lane] ^ flip;
+}
+
 Mask Warp::test(Operand predicate) const {
   const uint32_t *values = row<uint32_t>(predicate);
   Mask mask = 0;

@@ -13,10 +13,11 @@ using U = uint64_t;
 constexpr unsigned kWidestAccess = 16;
 
 void locateAll(Warp &warp, I in, const Operand *address, Mask mask, Place *places) {
-  unsigned size = in.count * bytesOf(in.type);
-  for (unsigned lane : Lanes{mask})
-    places[lane] = warp.locate(lane, in.space, warp.addressAt(address, lane), size, size);
-  warp.countTraffic(places, mask, size);
+  warp.locateAll(in.space, address, mask, in.count * bytesOf(in.type), places);
+}
+
+bool needsChecks(const Warp &warp, I in) {
+  return in.space != Space::Global || warp.grid->launch.checkGlobalRaces;
 }
 
 /// Global flags matter to other programs only when their races are looked for.
@@ -65,7 +66,7 @@ U mix(U hash, U value) { return (hash ^ value) * 0x100000001b3 + (hash >> 29); }
 template <typename T> void runLoad(Warp &warp, I in, Mask mask) {
   Place places[kLanes];
   locateAll(warp, in, &in.operands[in.count], mask, places);
-  bool checked = in.space != Space::Global || warp.grid->launch.checkGlobalRaces;
+  bool checked = needsChecks(warp, in);
   U observed = 0;
   for (unsigned lane : Lanes{mask}) {
     const Place &place = places[lane];
@@ -103,6 +104,7 @@ void runLoadParameter(Warp &warp, I in, Mask mask) {
 template <typename T> void runStore(Warp &warp, I in, Mask mask) {
   Place places[kLanes];
   locateAll(warp, in, &in.operands[0], mask, places);
+  bool checked = needsChecks(warp, in);
   for (unsigned lane : Lanes{mask}) {
     T values[kWidestAccess / sizeof(T)];
     bool unchanged = true;
@@ -110,7 +112,10 @@ template <typename T> void runStore(Warp &warp, I in, Mask mask) {
       values[i] = warp.get(in.operands[2 + i], lane);
       unchanged &= !std::memcmp(places[lane].bytes + i * sizeof(T), &values[i], sizeof(T));
     }
-    warp.checkWrite(warp.accessor(lane), places[lane], in.count * sizeof(T), unchanged);
+    if (checked)
+      warp.checkWrite(warp.accessor(lane), places[lane], in.count * sizeof(T), unchanged);
+    else if (!unchanged)
+      warp.grid->progress();
     for (unsigned i = 0; i < in.count; ++i)
       std::memcpy(places[lane].bytes + i * sizeof(T), &values[i], sizeof(T));
     if (in.order != Order::Weak)

@@ -153,7 +153,7 @@ void runBarrier(Warp &warp, I in, Mask mask) {
   }
   ++barrier.arrived;
   warp.release(barrier.knows);
-  if (in.perLane) {
+  if (in.operands.size() > 2) {
     barrier.votes += std::popcount(warp.test(in.operands[2]) & mask);
     barrier.voters += std::popcount(mask);
   }
@@ -204,9 +204,6 @@ void decodeBarrier(Decoder &d) {
   d->mode = d.chooseOne({"popc", "and", "or"});
   d.source(Pred);
   d.addResult(*result, d.takeType({d->mode ? Pred : U32}));
-  d->perLane = [](I in, U votes, U voters, U, U) -> U {
-    return in.mode == 0 ? votes : in.mode == 1 ? votes == voters : votes != 0;
-  };
 }
 
 } // namespace

@@ -3,8 +3,6 @@
 
 #include "Lanewise.h"
 
-#include <cfenv>
-
 namespace tegula::sim {
 namespace {
 
@@ -24,17 +22,15 @@ float canonical(float value) { return value != value ? asFloat(0x7fffffff) : val
 
 /// The hardware divides by multiplying with a 24-bit reciprocal, so 6 / 3 need not be exact.
 double divideByReciprocal(double a, double b) {
-  if (b == 0 || !std::isfinite(b))
-    return a / b;
-  int exponent;
-  float reciprocal = 1 / std::frexp(b, &exponent);
-  double quotient = std::ldexp(a * reciprocal, -exponent);
+  constexpr U kSpareBits = lowBits(52 - 23);
+  double quotient = a * asDouble((std::bit_cast<U>(1 / b) + kSpareBits / 2) & ~kSpareBits);
   // The error must not turn the largest numbers into infinity.
-  return std::abs(quotient) >= 0x1.fffffcp127 ? a / b : quotient;
+  return b != b || std::abs(quotient) >= 0x1.fffffcp127 ? a / b : quotient;
 }
 
-template <typename T> T compute(I in, T a, T b, T c) {
-  switch (Operation(in.mode)) {
+template <typename T>
+[[gnu::always_inline]] inline T compute(I in, Operation operation, T a, T b, T c) {
+  switch (operation) {
   case Add:
     return a + b;
   case Subtract:
@@ -54,9 +50,9 @@ template <typename T> T compute(I in, T a, T b, T c) {
     if (in.count & kKeepNan && (a != a || b != b))
       return NAN;
     if (in.count & kXorSign)
-      return std::copysign(pickExtreme(std::abs(a), std::abs(b), in.mode == Maximum),
+      return std::copysign(pickExtreme(std::abs(a), std::abs(b), operation == Maximum),
                            std::signbit(a) != std::signbit(b) ? -1 : 1);
-    return pickExtreme(a, b, in.mode == Maximum);
+    return pickExtreme(a, b, operation == Maximum);
   case FastDivide:
     if (std::abs(b) > 0x1p126)
       return a * std::copysign(T(0), b);
@@ -79,7 +75,7 @@ template <typename T> T compute(I in, T a, T b, T c) {
   case CoarseRoot:
     // These read and write only the high word.
     auto high = [](double x) { return asDouble(std::bit_cast<U>(x) >> 32 << 32); };
-    return a != a ? a : high(1 / (in.mode == CoarseRoot ? std::sqrt(high(a)) : high(a)));
+    return a != a ? a : high(1 / (operation == CoarseRoot ? std::sqrt(high(a)) : high(a)));
   }
   return NAN;
 }
@@ -90,20 +86,35 @@ template <typename T> T clamped(I in, T value) {
   return in.relu && value <= 0 ? 0 : value;
 }
 
-U computeElement(I in, Type type, U a, U b, U c) {
-  auto flushed = [&](U bits) { return in.flush ? flushSubnormal(bits, type) : bits; };
-  if (type == F32) {
-    float value = compute(in, asFloat(flushed(a)), asFloat(flushed(b)), asFloat(flushed(c)));
-    return flushed(std::bit_cast<uint32_t>(canonical(clamped(in, value))));
-  }
-  auto read = [&](U bits) { return decodeFloat(flushed(bits), type); };
-  return flushed(encodeFloat(clamped(in, compute(in, read(a), read(b), read(c))), type));
+[[gnu::always_inline]] inline U computeSingle(I in, Operation operation, U a, U b, U c) {
+  auto flushed = [&](U bits) { return in.flush ? flushSubnormal(bits, F32) : bits; };
+  float value =
+      compute(in, operation, asFloat(flushed(a)), asFloat(flushed(b)), asFloat(flushed(c)));
+  return flushed(std::bit_cast<uint32_t>(canonical(clamped(in, value))));
 }
 
-U computeLane(I in, U a, U b, U c, U) {
+U computeElement(I in, Type type, U a, U b, U c) {
+  if (type == F32)
+    return computeSingle(in, Operation(in.mode), a, b, c);
+  auto flushed = [&](U bits) { return in.flush ? flushSubnormal(bits, type) : bits; };
+  auto read = [&](U bits) { return decodeFloat(flushed(bits), type); };
+  return flushed(
+      encodeFloat(clamped(in, compute(in, Operation(in.mode), read(a), read(b), read(c))), type));
+}
+
+U computeLane(I in, U a, U b, U c) {
   Type element = elementOf(in.type);
   U low = computeElement(in, element, a, b, c);
   return isPair(in.type) ? low | computeElement(in, element, a >> 16, b >> 16, c >> 16) << 16 : low;
+}
+
+/// Gives the fp32 operations that kernels spend their time in a loop each.
+template <Operation... Common> void specialise(Decoder &d) {
+  auto one = [&]<Operation Op>() {
+    if (d->mode == Op)
+      setPerLane(d, [](I in, U a, U b, U c) { return computeSingle(in, Op, a, b, c); });
+  };
+  (one.template operator()<Common>(), ...);
 }
 
 TEGULA_WITH_FMA void fuseRows(float *__restrict out, const float *a, const float *b,
@@ -149,7 +160,9 @@ Type takeFloat(Decoder &d) {
 void finish(Decoder &d, Operation operation, unsigned sources) {
   d.uniform(d->type, sources);
   d->mode = operation;
-  d->perLane = computeLane;
+  setPerLane(d, [](I in, U a, U b, U c) { return computeLane(in, a, b, c); });
+  if (d->type == F32)
+    specialise<Minimum, Maximum, FullDivide, Exp2>(d);
   d->run = d->type == F32 && !d->flush && !d->saturate ? plainSingleHandler(operation) : runPerLane;
   d.check(bytesOf(elementOf(d->type)) > 2 || d->rounding == Rounding::NearestEven,
           "16-bit arithmetic only rounds to nearest");
@@ -227,13 +240,6 @@ void decodeTest(Decoder &d) {
 }
 
 } // namespace
-
-void runWithHostRounding(Warp &warp, const Instruction &instruction, Mask mask) {
-  constexpr int kModes[] = {FE_TONEAREST, FE_TOWARDZERO, FE_DOWNWARD, FE_UPWARD};
-  std::fesetround(kModes[int(instruction.rounding)]);
-  instruction.inner(warp, instruction, mask);
-  std::fesetround(FE_TONEAREST);
-}
 
 void decodeFloatArithmetic(Decoder &d) {
   Type element = elementOf(takeFloat(d));

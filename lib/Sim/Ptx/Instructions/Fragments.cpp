@@ -30,8 +30,9 @@ TEGULA_WITH_FMA void multiply(float *__restrict out, const float *a, const float
 template <typename T, typename Decode>
 void decodeEach(const void *packed, unsigned count, float *__restrict out, Decode decode) {
   const T *elements = static_cast<const T *>(packed);
-  for (unsigned start = 0; start < count; start += 4)
-    for (unsigned i = 0; i < 4; ++i)
+  constexpr unsigned kStep = 16 / sizeof(T);
+  for (size_t start = 0; start < count; start += kStep)
+    for (size_t i = 0; i < kStep; ++i)
       out[start + i] = decode(elements[start + i]);
 }
 

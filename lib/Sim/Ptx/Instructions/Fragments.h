@@ -15,7 +15,8 @@ struct Shape {
 };
 Shape takeShape(Decoder &decoder);
 
-/// Converts `count` packed elements. Every type below fp64 fits a float, as do integer products.
+/// Converts `count` packed elements, which fill whole chunks of 16 bytes. Every type below fp64
+/// fits a float, as do integer products.
 void decodeElements(const void *packed, unsigned count, Type type, float *out);
 
 /// Reads an operand of `rows` (8 or 16) by `depth` into a row-major matrix.

@@ -1,7 +1,7 @@
 #pragma once
 
 // The two ways to run an instruction whose lanes are independent: a loop that the host compiler
-// vectorises, for the common ones, and a call for each lane, which is quick to compile.
+// vectorises, for the common ones, and one over operands widened to 64 bits, which suits any type.
 
 #include "Decoder.h"
 #include "Machine.h"
@@ -36,32 +36,26 @@ template <typename Result, typename... Sources, typename Op> Handler vectorised(
   return runVectorised<Op, Result, Sources...>;
 }
 
-/// Calls `perLane` with up to four sources.
-inline void runPerLane(Warp &warp, const Instruction &instruction, Mask mask) {
-  const std::vector<Operand> &operands = instruction.operands;
-  for (unsigned lane : Lanes{mask}) {
-    uint64_t sources[4] = {};
-    for (size_t i = 1; i < operands.size(); ++i)
-      sources[i - 1] = warp.get(operands[i], lane);
-    warp.set(operands[0], lane,
-             instruction.perLane(instruction, sources[0], sources[1], sources[2], sources[3]));
-  }
-}
+/// Gives up to four sources to `perLane`.
+void runPerLane(Warp &warp, const Instruction &instruction, Mask mask);
 
 /// Makes the instruction call `op(instruction, a)`, or with up to `a, b, c, d`, in each lane.
 template <typename Op> void setPerLane(Decoder &decoder, Op) {
   using I = const Instruction &;
   using U = uint64_t;
   decoder->run = runPerLane;
-  decoder->perLane = [](I instruction, U a, U b, U c, U d) -> U {
-    if constexpr (std::is_invocable_v<Op, I, U>)
-      return Op()(instruction, a);
-    else if constexpr (std::is_invocable_v<Op, I, U, U>)
-      return Op()(instruction, a, b);
-    else if constexpr (std::is_invocable_v<Op, I, U, U, U>)
-      return Op()(instruction, a, b, c);
-    else
-      return Op()(instruction, a, b, c, d);
+  decoder->perLane = [](I instruction, Wide &__restrict values, Mask mask) {
+    auto &[a, b, c, d] = values;
+    for (unsigned lane : Lanes{mask}) {
+      if constexpr (std::is_invocable_v<Op, I, U>)
+        a[lane] = Op()(instruction, a[lane]);
+      else if constexpr (std::is_invocable_v<Op, I, U, U>)
+        a[lane] = Op()(instruction, a[lane], b[lane]);
+      else if constexpr (std::is_invocable_v<Op, I, U, U, U>)
+        a[lane] = Op()(instruction, a[lane], b[lane], c[lane]);
+      else
+        a[lane] = Op()(instruction, a[lane], b[lane], c[lane], d[lane]);
+    }
   };
 }
 

@@ -26,12 +26,10 @@ void needWholeWarp(Warp &warp, Mask mask) {
 
 void locateRows(Warp &warp, I in, const Operand *address, Mask mask, Place *rows) {
   needWholeWarp(warp, mask);
-  for (unsigned lane = 0; lane < 8 * in.count; ++lane) {
-    rows[lane] = warp.locate(lane, in.space, warp.addressAt(address, lane), 16, 16);
+  warp.locateAll(in.space, address, lowBits(8 * in.count), 16, rows);
+  for (unsigned lane = 0; lane < 8 * in.count; ++lane)
     if (rows[lane].space != Space::Shared)
       warp.fault(Fault::Kind::IllegalAddress, lane, "a matrix row must be in shared memory");
-  }
-  warp.countTraffic(rows, lowBits(8 * in.count), 16);
 }
 
 void runLoadMatrix(Warp &warp, I in, Mask mask) {
