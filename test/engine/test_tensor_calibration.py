@@ -13,6 +13,10 @@ from engine.peers import run_triton
 both = pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 
 
+def swizzles_of_descriptors(ptx):
+    return {int(constant) >> 62 & 3 for constant in re.findall(r"-?\d{10,}", ptx)}
+
+
 def check_matmul(arch, rng, dtype, result, block=(64, 64, 32), flips=(False, False), **options):
     """Small integers make every product exact. The sizes leave a partial tile along each axis."""
     m, n, k = block[0] + 16, block[1] + 16, 4 * block[2] + 16
@@ -22,7 +26,7 @@ def check_matmul(arch, rng, dtype, result, block=(64, 64, 32), flips=(False, Fal
     ]
     c = np.zeros((m, n), result)
     sizes = dict(zip(["BM", "BN", "BK", "TA", "TB"], block + flips, strict=True))
-    kernel = run_triton(kernels.matmul, arch, (2, 2), *stored, c, m, n, k, **sizes, **options)
+    kernel = run_triton(kernels.matmul, arch, (2, -(-n // block[1])), *stored, c, m, n, k, **sizes, **options)
     np.testing.assert_array_equal(c, a @ b)
     return kernel.ptx
 
@@ -54,10 +58,10 @@ def test_matmul_types(arch, dtype, result, instruction, flip_b, rng):
 
 @both
 @pytest.mark.parametrize("flips", [(False, False), (True, False), (False, True), (True, True)])
-@pytest.mark.parametrize("width", [16, 32, 64])
-def test_transposed_operands_with_every_swizzle(arch, flips, width, rng):
+@pytest.mark.parametrize(("width", "swizzle"), [(16, 3), (32, 2), (64, 1)])
+def test_transposed_operands_with_every_swizzle(arch, flips, width, swizzle, rng):
     ptx = check_matmul(arch, rng, np.float16, np.float32, (64, width, width), flips)
-    assert ("wgmma" if arch == "sm_90" else "ldmatrix") in ptx
+    assert swizzle in swizzles_of_descriptors(ptx) if arch == "sm_90" else "ldmatrix" in ptx
     assert "cp.async" in ptx
 
 
@@ -67,6 +71,19 @@ def test_transposed_operands_with_every_swizzle(arch, flips, width, rng):
 )
 def test_block_shapes(arch, block, warps, stages, rng):
     check_matmul(arch, rng, np.float16, np.float32, block, num_warps=warps, num_stages=stages)
+
+
+def test_wgmma_with_no_swizzle(rng):
+    ptx = check_matmul("sm_90", rng, np.float16, np.float32, (64, 8, 16))
+    assert "m64n8k16" in ptx  # Rows of B are 16 bytes, too narrow for any swizzle.
+
+
+def test_matmul_with_specialised_warps(rng):
+    a, b = rng.integers(-3, 4, (2, 256, 512)).astype(np.float16)
+    c = np.zeros((256, 256), np.float16)
+    kernel = run_triton(kernels.matmul_specialised, "sm_90", (2, 2), a, b, c, 256, 512)
+    assert "setmaxnreg" in kernel.ptx
+    np.testing.assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32).T)
 
 
 @pytest.mark.parametrize("dtype", [float8_e4m3fn, float8_e5m2])

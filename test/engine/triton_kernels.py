@@ -80,12 +80,6 @@ def suffix_sums(x, out, ready, N: tl.constexpr):
 
 
 @triton.jit
-def convert(x, out, N: tl.constexpr):
-    at = tl.program_id(0) * N + tl.arange(0, N)
-    tl.store(out + at, tl.load(x + at).to(out.dtype.element_ty))
-
-
-@triton.jit
 def tile_of(base, rows, columns, height, width, TRANSPOSED: tl.constexpr):
     at = rows[:, None] + columns * height if TRANSPOSED else rows[:, None] * width + columns
     return tl.load(base + at, (rows[:, None] < height) & (columns < width), other=0.0)
@@ -115,6 +109,18 @@ def matmul_tma(a, b, c, K, TB: tl.constexpr):
         right = b.load([column, k]).T if TB else b.load([k, column])
         total = tl.dot(a.load([row, k]), right, total)
     c.store([row, column], total.to(c.dtype))
+
+
+@triton.jit
+def matmul_specialised(a, b, c, size, K):
+    left = tl.make_tensor_descriptor(a, [size, K], [K, 1], [128, 64])
+    right = tl.make_tensor_descriptor(b, [size, K], [K, 1], [128, 64])
+    out = tl.make_tensor_descriptor(c, [size, size], [size, 1], [128, 128])
+    row, column = tl.program_id(0) * 128, tl.program_id(1) * 128
+    total = tl.zeros((128, 128), tl.float32)
+    for step in tl.range(0, tl.cdiv(K, 64), warp_specialize=True):
+        total = tl.dot(left.load([row, step * 64]), right.load([column, step * 64]).T, total)
+    out.store([row, column], total.to(out.dtype))
 
 
 @triton.jit
