@@ -1,0 +1,128 @@
+"""The module paths that real code uses."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import operator
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+import tegula
+import tegula.compat
+
+
+@triton.jit
+def bits_kernel(x, out, N: tl.constexpr):
+    values = tl.load(x + tl.arange(0, N))
+    integer: tl.constexpr = tl.core.get_int_dtype(values.dtype.primitive_bitwidth, signed=True)
+    tl.device_assert(values >= 0, "negative")
+    tl.store(out + tl.arange(0, N), values.to(integer, bitcast=True) >> tl.standard._log2(N))
+
+
+def arrays():
+    return np.arange(8, dtype=np.float32), np.zeros(8, np.int32)
+
+
+def test_importing_triton_loads_no_framework_and_no_mlir():
+    assert not {"torch", "mlir"} & sys.modules.keys()
+
+
+def test_versions():
+    assert triton.__version__ == importlib.metadata.version("triton") == tegula.compat.TRITON_VERSION
+    assert tegula.__version__ != triton.__version__
+    assert importlib.util.find_spec("triton") is not None
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "ours"),
+    [
+        ("triton", "jit", "jit"),
+        ("triton", "autotune", "autotune"),
+        ("triton", "TritonError", "TegulaError"),
+        ("triton.language", "load", "language.load"),
+        ("triton.language.core", "dtype", "language.dtype"),
+        ("triton.language.math", "rsqrt", "language.rsqrt"),
+        ("triton.language.standard", "sigmoid", "language.sigmoid"),
+        ("triton.language.random", "randn", "language.randn"),
+        ("triton.language.extra.libdevice", "tanh", "language.extra.libdevice.tanh"),
+        ("triton.language.extra.cuda.libdevice", "tanh", "language.extra.libdevice.tanh"),
+        ("triton.runtime.jit", "JITFunction", "JITFunction"),
+        ("triton.runtime.autotuner", "Config", "Config"),
+        ("triton.runtime.errors", "OutOfResources", "OutOfResources"),
+        ("triton.compiler", "ASTSource", "compiler.ASTSource"),
+        ("triton.compiler.compiler", "CompiledKernel", "compiler.CompiledKernel"),
+        ("triton.compiler.errors", "CompilationError", "CompilationError"),
+        ("triton.testing", "do_bench", "testing.do_bench"),
+        ("triton.tools.tensor_descriptor", "TensorDescriptor", "TensorDescriptor"),
+    ],
+)
+def test_paths_lead_to_our_own_objects(path, name, ours):
+    expected = operator.attrgetter(ours)(tegula)
+    assert getattr(importlib.import_module(path), name) is expected
+    assert operator.attrgetter(f"{path}.{name}".removeprefix("triton."))(triton) is expected
+
+
+@pytest.mark.parametrize(
+    "path", ["triton._C", "triton.ops", "triton.language.extra.cann", "triton.tools.experimental_descriptor"]
+)
+def test_what_we_lack_is_plainly_absent(path):
+    assert importlib.util.find_spec(path) is None
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module(path)
+
+
+def test_a_kernel_runs_and_pickles():
+    x, out = arrays()
+    pickle.loads(pickle.dumps(bits_kernel))[(1,)](x, out, 8)
+    np.testing.assert_array_equal(out, x.view(np.int32) >> 3)
+
+
+def test_the_driver_describes_the_target(monkeypatch):
+    monkeypatch.setattr(tegula.settings, "target", "cpu")
+    monkeypatch.setattr(tegula.settings, "num_threads", 3)
+    assert driver.active.get_current_target().backend == "cpu"
+    assert driver.active.utils.get_device_properties(0)["multiprocessor_count"] == 3
+    assert isinstance(driver.active, triton.backends.backends["cpu"].driver)
+
+
+def test_compile_keeps_assertions_for_inductor():
+    source = triton.compiler.ASTSource(bits_kernel, {"x": "*fp32", "out": "*i32", "N": "constexpr"}, {"N": 8})
+    kernel = triton.compile(source, GPUTarget("cpu", "", 32), {"debug": True, "sanitize_overflow": False})
+    x, out = arrays()
+    with pytest.raises(tegula.KernelFault, match="negative"):
+        kernel.run(1, 1, 1, 0, kernel.function, kernel.packed_metadata, None, None, None, -x, out, 8)
+    with pytest.raises(tegula.SettingError, match="hip"):
+        triton.compiler.make_backend(GPUTarget("hip", "gfx942", 64))
+
+
+def test_knobs_are_our_settings_and_hooks():
+    knobs, seen = triton.knobs, []
+    with knobs.runtime.scope():
+        knobs.runtime.interpret = True
+        knobs.runtime.launch_enter_hook = lambda info: seen.append(info.get()["name"])
+        assert bits_kernel[(1,)](*arrays(), 8).metadata.target == "interpret"
+    assert bits_kernel[(1,)](*arrays(), 8).metadata.target == "cpu"
+    assert seen == ["bits_kernel"]
+    with knobs.nvidia.scope(), pytest.warns(UserWarning, match="no effect"):
+        knobs.nvidia.dump_nvptx = True
+    assert knobs.nvidia.dump_nvptx is False
+
+
+def test_cache_manager(monkeypatch, tmp_path):
+    monkeypatch.setattr(tegula.settings, "cache_dir", str(tmp_path))
+    manager = triton.runtime.cache.get_cache_manager("key")
+    assert manager.get_file("a") is None
+    manager.put_group("group", {"a": manager.put("text", "a", binary=False), "gone": "gone"})
+    ((name, path),) = triton.runtime.cache.get_cache_manager("key").get_group("group").items()
+    assert (name, Path(path).read_text()) == ("a", "text")
+    assert Path(path).is_relative_to(tmp_path)
+    with pytest.raises(tegula.ArgumentError, match="must not be a path"):
+        manager.put(b"", "../a")
