@@ -88,8 +88,6 @@ def difference(program, target, expected):
     """How `target` departs from the interpreter's results, or None."""
     try:
         found = run(program, target)
-    except tegula.OutOfResources:
-        return None  # A refusal that the language allows.
     except tegula.TegulaError as error:
         return f"{type(error).__name__}: {str(error.__cause__ or error)[:300]}"
     for name in expected:

@@ -5,6 +5,7 @@ import pytest
 from kernel_tools.fuzz import X86_WIDTHS, describe, trial
 from kernel_tools.random_kernels import generate
 from tegula.backends.cpu.machine import find_machine
+from tegula.backends.interpreter import elementwise, program
 
 PER_TEST = 5
 
@@ -18,3 +19,11 @@ def test_random_kernels_agree_with_the_interpreter(pytestconfig, first):
     for seed in range(first, first + PER_TEST):
         problems = trial(generate(seed), targets or ["interpret"])
         assert not any(problems.values()), f"seed {seed}: {problems}\n{describe(generate(seed))}"
+
+
+def test_a_planted_fault_is_found(monkeypatch):
+    """With a `%` that ignores signs in the reference, a correct target has to differ from it."""
+    unsigned = elementwise.RULES["arith.remui"]
+    monkeypatch.setitem(program._PURE_RULES, "arith.remsi", unsigned)
+    problems = (trial(generate(seed), ["cpu"])["cpu"] for seed in range(1000, 1060))
+    assert any(problem and problem.startswith("wrong values") for problem in problems)

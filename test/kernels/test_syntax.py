@@ -121,6 +121,8 @@ def test_tuples_calls_and_compile_time_code(target):
         tl.static_assert(tl.str_to_ty("*fp32") == x_pointer.dtype and isinstance(x, tl.tensor))
         if Mode.ADD is Mode.DROP:
             never_defined()
+        tl.static_assert(x.dtype is tl.float32)
+        max = max(x, 0)
         steps = 0
         while tl.condition(steps < n, disable_licm=True):
             steps += 2
@@ -134,6 +136,7 @@ def test_tuples_calls_and_compile_time_code(target):
         "factorial(5) + tegula.next_power_of_2(5) + tegula.cdiv(7, 2)": np.int32(132),
         "sum(a * b for a, b in zip(middle, (1, 2)))": 3 * X + 7,
         "(y := x + 1) * y": (X + 1) ** 2,
+        "max": np.maximum(X, 0),
         "steps": np.int32(4),
     }
     names = {each.__name__: each for each in (Pair, Mode, gather_arguments, factorial, widest)}
@@ -206,3 +209,8 @@ def test_compile_time_functions_written_for_triton(interpreter):
 
     doubled.__triton_builtin__ = True
     check({"tl.arange(0, doubled(2))": np.arange(4, dtype=np.int32)}, {}, names={"doubled": doubled})
+
+
+def test_a_hint_that_stands_as_a_statement_applies_to_its_variable(interpreter):
+    compiled = kernel_of("out, n", "tl.multiple_of(n, 8)\ntl.store(out + n, 1)")[(1,)](np.zeros(9), 8)
+    assert '"divisibility" [8]' in compiled.asm["tile"]

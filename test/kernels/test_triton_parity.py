@@ -137,3 +137,9 @@ def test_wherever_triton_has_a_result_type_it_is_ours(theirs, tmp_path, expressi
     assert compiled
     assert {key: found[key] for key in compiled} == compiled
     assert all(isinstance(result, (str, tegula.CompilationError)) for result in found.values())
+
+
+def test_the_manual_lists_every_function():
+    manual = (Path(__file__).parents[2] / "docs" / "language.md").read_text(encoding="utf-8")
+    functions = [name for name in tl.__all__ if inspect.isfunction(getattr(tl, name)) and name != "str_to_ty"]
+    assert [name for name in functions if f"`{name}`" not in manual and f"tl.{name}(" not in manual] == []

@@ -158,7 +158,12 @@ def _call(node: ast.Call, frame: Frame, is_used: bool = True) -> Any:
     if not is_used and (advice := getattr(function, "must_use_result", False)):
         problem = f"the result of {function.__name__} is not used"
         raise CompilationError(f"{problem}: {advice}" if isinstance(advice, str) else problem)
-    return tracer().call(function, args, kwargs)
+    result = tracer().call(function, args, kwargs)
+    if not is_used and getattr(function, "updates_argument", False) and node.args:
+        name = getattr(node.args[0], "id", "")
+        if isinstance(frame.variables.get(name), tensor):
+            frame.variables[name] = result
+    return result
 
 
 def discard(node: ast.expr, frame: Frame) -> None:

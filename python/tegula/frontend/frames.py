@@ -25,6 +25,9 @@ RETURNED = "$returned"
 RESULT = "$result"
 NO_JUMP = {SKIP: False, STOP: False, RETURNED: False}
 
+# Triton lets a kernel call these until it assigns to the name, as in `max = max(a, b)`.
+_OFTEN_SHADOWED = {each.__name__: each for each in (min, max, len, range, float, int, list)}
+
 
 def plain(value: Any) -> Any:
     """A compile-time value as kernels see it: no wrappers, and Python's own numbers."""
@@ -64,6 +67,12 @@ class Frame:
 
     def read(self, name: str) -> Any:
         if name in self._own_names:
+            if (
+                name not in self.variables
+                and name in _OFTEN_SHADOWED
+                and name not in self.function.fn.__globals__
+            ):
+                return _OFTEN_SHADOWED[name]
             value = self.variables.get(name, Undefined("it has not been assigned yet"))
             if isinstance(value, Undefined):
                 raise CompilationError(f"`{name}` cannot be used here: {value.reason}")

@@ -128,8 +128,8 @@ def _bind(argument: Argument, handles: Iterator[ir.Value]) -> Any:
     items = [_bind(item, handles) for item in argument.items]
     if argument.kind is not DescriptorParts:
         return argument.build(items)
-    *array, padding, rounds = items
-    descriptor = make_tensor_descriptor(*array, padding)
+    base, shape, strides, block_shape, padding, rounds = items
+    descriptor = make_tensor_descriptor(base, shape, strides, block_shape, padding)
     if rounds and descriptor.dtype != float32:
         raise CompilationError(f"round_f32_to_tf32 needs a descriptor of fp32, but found {descriptor.dtype}")
     return dataclasses.replace(descriptor, rounding="tf32") if rounds else descriptor

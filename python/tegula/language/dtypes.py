@@ -41,7 +41,20 @@ class dtype:
         INTEGRAL = 1
         FLOATING = 2
 
+    _instances: ClassVar[dict[str, dtype]] = {}
+
+    def __new__(cls, name: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Each number type exists once, since kernels test `x.dtype is tl.float32`."""
+        if cls is dtype and isinstance(name, str) and dtype.is_dtype(name):
+            return dtype._instances.setdefault(name, super().__new__(cls))
+        return super().__new__(cls)
+
+    def __getnewargs__(self) -> tuple[str]:
+        return (self.name,)
+
     def __init__(self, name: str) -> None:
+        if "itemsize" in self.__dict__:
+            return
         self.name = name
         if name in _FLOATS:
             self._ir, self._public, bits, self.fp_mantissa_width, self.exponent_bias = _FLOATS[name]

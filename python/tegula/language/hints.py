@@ -37,6 +37,11 @@ def max_constancy(input: Any, values: Any) -> Any:
     return _promise("constancy", input, values)
 
 
+# Written as a statement, a hint applies to the variable that it names.
+for _hint in (multiple_of, max_contiguous, max_constancy):
+    _hint.updates_argument = True  # type: ignore[attr-defined]
+
+
 @builtin
 def assume(cond: Any) -> None:
     """Promises that `cond` is true. A debug build checks it."""

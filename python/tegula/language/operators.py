@@ -58,7 +58,8 @@ def binary(symbol: str, left: Any, right: Any, wraps: bool = False) -> tensor:
 
     dtype = _arithmetic_type(symbol, left, right)
     if dtype.is_fp8():
-        return cast(binary(symbol, *meet(float16, *meet(dtype, left, right))), dtype)
+        a, b = meet(float16, *meet(dtype, left, right))
+        return cast(binary(symbol, a, b), dtype)
     if dtype.is_bool():
         symbol = _ON_BOOLS.get(symbol, symbol)
     on_signed, on_unsigned, on_floats, fold = _ARITHMETIC[symbol]
@@ -152,9 +153,7 @@ def where(condition: Any, x: Any, y: Any) -> tensor:
     return emit("arith.select", [chosen, a, b], a.dtype, a.shape)
 
 
-def _named(symbol: str, x: Any, y: Any, sanitize_overflow: Any) -> Any:
-    if isinstance(x, (int, float)) and isinstance(y, (int, float)):
-        return _ARITHMETIC[symbol][3](x, y)  # type: ignore[arg-type]
+def _named(symbol: str, x: Any, y: Any, sanitize_overflow: Any) -> tensor:
     return binary(symbol, x, y, wraps=not constant_flag(sanitize_overflow, "sanitize_overflow"))
 
 
