@@ -43,7 +43,7 @@ class dtype:
 
     _instances: ClassVar[dict[str, dtype]] = {}
 
-    def __new__(cls, name: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, name: Any = None, *_args: Any, **_kwargs: Any) -> Any:
         """Each number type exists once, since kernels test `x.dtype is tl.float32`."""
         if cls is dtype and isinstance(name, str) and dtype.is_dtype(name):
             return dtype._instances.setdefault(name, super().__new__(cls))
