@@ -158,7 +158,8 @@ def through_pointers(x, table, out):
     tl.store(cells(out + 18, (6,)), (x + at < x + 3) + 2 * (x + at == x + 4))
 
 
-def test_pointer_casts(target):
-    x, out = np.arange(6, dtype=np.int32) * 1000 + 1, np.zeros((4, 6), np.int32)
-    through_pointers[(1,)](x, np.zeros(6, np.int64), out)
+def test_pointer_casts(resident):
+    x, out = np.arange(6, dtype=np.int32) * 1000 + 1, resident(np.zeros((4, 6), np.int32))
+    through_pointers[(1,)](resident(x), resident(np.zeros(6, np.int64)), out)
+    out = out if isinstance(out, np.ndarray) else out.copy_to_host()
     np.testing.assert_array_equal(out, [x.view(np.uint8)[:6], x, x[::-1], [1, 1, 1, 0, 2, 0]])

@@ -77,7 +77,6 @@ FAULTS = {
     "tl.atomic_add(x + v, 0)": r"atomic on `x` at element 7.*index \[4\]",
     "tl.load(tl.where(v > 7, out, x) + 2 * v - 6)": r"load from `x`.* at element 8.*index \[4\]",
     "tl.make_block_ptr(x, (9,), (1,), (1,), (7,), (0,)).load((0,))": r"`x` at element 7.*index \[6\]",
-    "tl.load((n - 3).to(tl.int64).to(x.dtype))": "load from a null pointer",
 }
 
 
@@ -88,6 +87,12 @@ def test_each_kind_of_fault(target, text):
         kernel_of("x, out, n", body)[(1,)](
             np.arange(3, 10, dtype=np.int32), np.zeros(7, np.int32), 3, debug=True
         )
+
+
+def test_a_null_pointer(resident):
+    kernel = kernel_of("out, n", "tl.store(out, tl.load((n - 3).to(tl.int64).to(out.dtype)))")
+    with pytest.raises(tegula.KernelFault, match="load from a null pointer"):
+        kernel[(1,)](resident(np.zeros(1, np.int32)), 3, debug=True)
 
 
 def test_what_is_meant_to_wrap_passes_the_checks(target, rng):

@@ -12,7 +12,7 @@ from kernel_tools import NUMPY_TYPES
 from kernel_tools.type_probe import tegula_types, triton_types
 from tegula.language.methods import TensorMethods
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(scope="module")
