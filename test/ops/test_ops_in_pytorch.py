@@ -2,23 +2,48 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ops.op_cases import MAIN
 from tegula import ops
-from tegula.ops import pytorch
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen[operator] = args
+        return operator(*args, **kwargs or {})
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MAIN)
-def test_opcheck(name, monkeypatch):
-    operator, calls = pytorch.OPERATORS[name], []
-    monkeypatch.setitem(pytorch.OPERATORS, name, lambda *args: calls.append(args) or operator(*args))
-    MAIN[name].ours(*MAIN[name].inputs(torch.float32))
-    leaves = [
-        each.detach().requires_grad_(each.requires_grad) if torch.is_tensor(each) else each
-        for each in calls[0]
-    ]
-    assert set(torch.library.opcheck(operator, leaves).values()) == {"SUCCESS"}
+def test_opcheck(name):
+    with Calls() as calls:
+        results = MAIN[name].ours(*MAIN[name].inputs(torch.float32))
+        sum(each.sum() for each in (results if isinstance(results, tuple) else [results])).backward()
+    for suffix in ("", "_backward"):
+        operator = getattr(torch.ops.tegula, name + suffix).default
+        arguments = [
+            each.detach().requires_grad_(each.requires_grad and not suffix) if torch.is_tensor(each) else each
+            for each in calls.seen[operator]
+        ]
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def test_a_graph_that_was_exported_for_inference_has_gradients():
+    class Layer(torch.nn.Module):
+        def forward(self, *inputs):
+            return MAIN["matmul"].ours(*inputs)
+
+    inputs = MAIN["matmul"].inputs(torch.float32)
+    with torch.no_grad():
+        exported = torch.export.export(Layer(), tuple(each.detach() for each in inputs)).module()
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each(*inputs).sum(), inputs) for each in (exported, Layer()))
+    )
 
 
 @pytest.mark.slow

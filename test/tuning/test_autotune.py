@@ -229,3 +229,19 @@ def test_copies(interpreted):
 def test_mistakes(interpreted, mistake, message):
     with pytest.raises(tegula.TegulaError, match=message):
         mistake()
+
+
+def test_a_hook_that_shapes_a_descriptor(target):
+    def shape_block(args):
+        args["view"].block_shape = [args["BLOCK"]]
+
+    @tegula.autotune([Config(each.kwargs, pre_hook=shape_block) for each in BLOCKS], [], cache_results=False)
+    @tegula.jit
+    def increment(view, BLOCK: tl.constexpr):
+        start = tl.program_id(0) * BLOCK
+        view.store([start], view.load([start]) + tl.full((BLOCK,), 1, tl.int32))
+
+    x = np.zeros(128, np.int32)
+    increment[blocks(128)](tegula.TensorDescriptor(x, [128], [1], [4]))
+    assert x.tolist() == [1] * 128
+    assert "failed" not in [trial.status for trial in increment.trials]

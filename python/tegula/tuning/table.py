@@ -25,7 +25,12 @@ class TrialTable:
     def __init__(self, kernel: str, trials: Sequence[Trial], configs: Mapping[str, Config]) -> None:
         self.kernel = kernel
         self.devices = sorted({trial.device for trial in trials if trial.device})
-        ordered = rank(trials) + [trial for trial in trials if trial.ms is None]
+        ranked = rank(trials)
+        ordered = (
+            ranked[:1]
+            + sorted(ranked[1:], key=lambda trial: trial.ms or 0.0)
+            + [trial for trial in trials if trial.ms is None]
+        )
         self.trials = sorted(ordered, key=lambda trial: (not trial.device, trial.device))
         self._configs = configs
 
