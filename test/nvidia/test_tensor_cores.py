@@ -140,6 +140,24 @@ def test_attention_keeps_its_scores_in_registers(arch, rng, head, block, warps, 
 
 
 @tegula.jit
+def chain_kernel(x, out, SIZE: tl.constexpr):
+    steps = tl.arange(0, SIZE)
+    block = steps[:, None] * SIZE + steps[None, :]
+    a = tl.load(x + block)
+    tl.store(out + block, tl.dot((tl.dot(a, a.T) + 1).to(a.dtype), a))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(np.float32, 64), (np.float32, 44), (np.float16, 52)])
+def test_chained_products(arch, rng, dtype, size):
+    x, out = rng.integers(-2, 3, (size, size)).astype(dtype), np.zeros((size, size), np.float32)
+    kernel = chain_kernel[(1,)](x, out, size)
+    exact = x.astype(np.float64)
+    np.testing.assert_array_equal(out, (exact @ exact.T + 1) @ exact)
+    if arch == "sm_80":
+        assert "tilegpu.convert" not in kernel.asm["tilegpu"].rpartition("tilegpu.mma")[0]
+
+
+@tegula.jit
 def persistent_kernel(a, b, c, M, N, K, BLOCK: tl.constexpr, KIND: tl.constexpr, FLAT: tl.constexpr):
     if KIND == "in the kernel":
         shift = tl.program_id(1) * 64  # Zero, but only the running kernel knows.

@@ -11,6 +11,7 @@ from tegula.backends.nvidia.architectures import Architecture, architecture_name
 
 RUN = "tilegpu.run"
 REPEATS = "tilegpu.repeats"
+PAIRED = "tilegpu.paired"
 OFFSET = "tilegpu.offset"
 _REMARKS = "tilegpu.remarks"
 _LIBRARY = f"{Path(__file__).parents[2] / 'language'}{os.sep}"

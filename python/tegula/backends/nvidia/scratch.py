@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from tegula import ir
 from tegula.backends.nvidia.layouts.encoding import LayoutReader, size_of
-from tegula.backends.nvidia.layouts.linear import LANE_BITS, Layout, union
+from tegula.backends.nvidia.layouts.linear import LANE_BITS, Layout, bits_of, union
 from tegula.backends.nvidia.layouts.rearrangements import NAMES as REARRANGEMENTS
 from tegula.backends.nvidia.layouts.rearrangements import Rearrangement, rearrangement_of
 from tegula.backends.nvidia.layouts.swizzles import plan_exchange
@@ -32,7 +32,11 @@ def warp_exchange(layout: Layout, axis: int) -> tuple[Layout, Layout] | None:
     along = layout.positions.masks[axis]
     across = union(layout.threads[LANE_BITS:]) & along
     partial = layout.without(along & ~across)
-    return (partial, partial.gathered(across)) if across else None
+    # A thread reads up to four as one vector. Lanes that hold copies by now share out the rest.
+    spread = iter(bits_of(across)[2:])
+    threads = partial.gathered(across).threads
+    lanes = (basis or next(spread, 0) for basis in threads[:LANE_BITS])
+    return (partial, Layout(layout.shape, (*lanes, *threads[LANE_BITS:]), partial.absent)) if across else None
 
 
 def scan_steps(layout: Layout, axis: int) -> Iterator[tuple[int, Layout]]:

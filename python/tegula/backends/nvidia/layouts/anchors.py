@@ -73,12 +73,12 @@ def accumulator(shape: Shape, warps: Sequence[int], grouped: bool) -> Layout:
     )
 
 
-def operand_a(shape: Shape, size: int, warps: Sequence[int]) -> Layout:
-    """`size` is an element's, in bytes. A thread holds 4 bytes of neighbours along K."""
+def operand_a(shape: Shape, word: int, warps: Sequence[int]) -> Layout:
+    """A thread holds `word` neighbours along K, which normally fill 4 bytes."""
     across = [(axis, 0 if axis == -1 else step) for axis, step in _warp_steps(shape, warps, False)]
-    return _fragment(shape, [(-1, 4 // size), (-1, 8 // size), (-2, 1), (-2, 2), (-2, 4), *across])
+    return _fragment(shape, [(-1, word), (-1, 2 * word), (-2, 1), (-2, 2), (-2, 4), *across])
 
 
-def operand_b(shape: Shape, size: int, warps: Sequence[int]) -> Layout:
+def operand_b(shape: Shape, word: int, warps: Sequence[int]) -> Layout:
     across = [(axis, 0 if axis == -2 else step) for axis, step in _warp_steps(shape, warps, False)]
-    return _fragment(shape, [(-2, 4 // size), (-2, 8 // size), (-1, 1), (-1, 2), (-1, 4), *across])
+    return _fragment(shape, [(-2, word), (-2, 2 * word), (-1, 1), (-1, 2), (-1, 4), *across])

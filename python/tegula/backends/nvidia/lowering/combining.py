@@ -117,24 +117,23 @@ class _Combiner:
             halves[register] = low, high, is_real
         return halves
 
-    def _fold(self, layout: Layout, rows: _Rows, bits: int) -> tuple[Layout, _Rows]:
-        for bit in bits_of(bits):
+    def _fold_in_warp(self, layout: Layout, rows: _Rows) -> _Rows:
+        along = layout.positions.masks[self._axis]
+        for bit in bits_of(along & layout.register_mask) + bits_of(along & sum(layout.threads[:LANE_BITS])):
             rows = {
                 register: self._merge(*pair) for register, pair in self._halves(layout, rows, bit).items()
             }
             layout = layout.without(bit)
-        return layout, rows
+        return rows
 
     def reduce(self, layout: Layout, sources: Sequence[Tile]) -> list[Tile]:
-        along, whole = layout.positions.masks[self._axis], layout
-        layout, rows = self._fold(layout, _rows(sources), along & layout.register_mask)
-        layout, rows = self._fold(layout, rows, along & sum(layout.threads[:LANE_BITS]))
-        if between_warps := warp_exchange(whole, self._axis):
+        rows = self._fold_in_warp(layout, _rows(sources))
+        if between_warps := warp_exchange(layout, self._axis):
             rows = _rows(
                 exchange(self._kernel, _tiles(rows), *between_warps, self._kernel.shared_address(self._op))
             )
-            _, rows = self._fold(between_warps[1], rows, along & layout.thread_mask)
-        kept = reduction(whole.shape, self._axis).source_positions(
+            rows = self._fold_in_warp(between_warps[1], rows)
+        kept = reduction(layout.shape, self._axis).source_positions(
             self._kernel.layout_of(self._op.results[0])
         )
         return _tiles({register: rows[position] for register, position in kept.items()})

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from tegula import ir
 from tegula.backends.nvidia.architectures import MAX_REGISTERS, REGISTERS_PER_BLOCK
+from tegula.backends.nvidia.configuration import PAIRED
 from tegula.backends.nvidia.layouts.anchors import MMA_K_BYTES
 from tegula.backends.nvidia.layouts.encoding import contents_of, is_buffer, size_of
 from tegula.backends.nvidia.layouts.linear import LANE_BITS, Layout, cover, positions, union
@@ -97,7 +98,8 @@ def _fma(kernel: Kernel, op: ir.Operation, a: Tile, b: Tile, start: Tile) -> Til
 class _Fragments:
     """An operand's registers, as the words that tensor instructions take. Padding along K reads as zero."""
 
-    def __init__(self, kernel: Kernel, value: ir.Value, k_axis: int) -> None:
+    def __init__(self, kernel: Kernel, value: ir.Value, k_axis: int, paired: bool = False) -> None:
+        self._half = 1 if paired else MMA_K_BYTES // 2 // size_of(ir.element_of(value))
         self._code, self._layout, self._axis = kernel.code, kernel.layout_of(value), k_axis
         self._tile, self._size = kernel.tiles[value], size_of(ir.element_of(value))
         self._zero = kernel.code.constant(0, type_of(value))
@@ -121,7 +123,7 @@ class _Fragments:
                     for i in range(count)
                 ]
             )
-            for half in (0, 4 * count)
+            for half in (0, self._half)
             for row in rows
         ]
 
@@ -138,7 +140,11 @@ def _mma(kernel: Kernel, op: ir.Operation, a: Tile, b: Tile, start: Tile) -> Til
     step, name, total = MMA_K_BYTES // size_of(element), _OPERAND_NAMES[element], _TOTAL_NAMES[type]
     lists = ", ".join(operand_list(*each) for each in ((0, 4), (4, 4), (8, 2), (10, 4)))
     text = f"mma.sync.aligned.m16n8k{step}.row.col.{total}.{name}.{name}.{total} {lists};"
-    left, right = _Fragments(kernel, op.operands[0], -1), _Fragments(kernel, op.operands[1], -2)
+    paired = PAIRED in op.attributes
+    left, right = (
+        _Fragments(kernel, op.operands[0], -1, paired),
+        _Fragments(kernel, op.operands[1], -2, paired),
+    )
     totals, zero = dict(start), code.constant(0, type)
     blocks = [(r, layout.positions.coordinates(r)) for r in layout.registers if not r & quad[-1]]
     for k, (first, corner) in itertools.product(range(0, ir.shape_of(op.operands[0])[-1], step), blocks):

@@ -16,6 +16,7 @@ from tegula.backends.nvidia.passes.split_products import split_products
 from tegula.backends.nvidia.passes.stage_operands import stage_operands
 from tegula.backends.nvidia.passes.use_tma import tma_filter, use_tma
 from tegula.passes.expand_views import expand_views
+from tegula.passes.scalarize_pointers import scalarize_pointers
 from tegula.passes.simplify import hoist_invariants, simplify
 
 PASSES: dict[str, Callable[[ir.Module], None]] = {
@@ -36,6 +37,7 @@ PASSES: dict[str, Callable[[ir.Module], None]] = {
 def to_tilegpu(module: ir.Module) -> None:
     expand_views(module, keep=tma_filter(module))
     split_products(module)
+    scalarize_pointers(module)  # ptxas then needs fewer registers for a loop's addresses.
     simplify(module)
     hoist_invariants(module)  # Before staging, so that an operand that no loop changes is staged once.
     measure_accesses(

@@ -79,13 +79,20 @@ class _Rewriter:
             if ir.shape_of(value):
                 key = value, next(wanted)
                 if key not in self._versions:
-                    type_ = tile_type(ir.element_of(value), key[1])
-                    self._versions[key] = builder_after(value, op).op("tilegpu.convert", value, type=type_)
-                    convert = self._versions[key].owner.operation
-                    loop = next((outer for outer in ancestors(convert) if outer.name in _LOOPS), None)
-                    if loop is not None and not ops_named(loop, *_LOOPS):
-                        reason = (
-                            f"a tile of shape {list(key[1].shape)} moves between threads in every iteration"
-                        )
-                        remark(convert, "layout conversion in a loop", reason)
+                    self._versions[key] = self._relaid(value, key[1], op)
                 op.operands[position] = self._versions[key]
+
+    @staticmethod
+    def _relaid(value: ir.Value, layout: Layout, user: ir.Operation) -> ir.Value:
+        builder, type_ = builder_after(value, user), tile_type(ir.element_of(value), layout)
+        producer = ir.producer_of(value)
+        if producer is not None and producer.name == "tilegpu.read":
+            return builder.op(
+                producer.name, producer.operands[0], type=type_, origin=producer.attributes["origin"]
+            )
+        convert = builder.create("tilegpu.convert", [value], [type_])
+        loop = next((outer for outer in ancestors(convert) if outer.name in _LOOPS), None)
+        if loop is not None and not ops_named(loop, *_LOOPS):
+            reason = f"a tile of shape {list(layout.shape)} moves between threads in every iteration"
+            remark(convert, "layout conversion in a loop", reason)
+        return convert.result

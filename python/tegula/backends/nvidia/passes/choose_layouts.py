@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from tegula import ir
 from tegula.analysis.flow import forwarded_values
-from tegula.backends.nvidia.configuration import RUN
+from tegula.backends.nvidia.configuration import PAIRED, RUN
 from tegula.backends.nvidia.layouts import anchors
 from tegula.backends.nvidia.layouts.encoding import contents_of, size_of
 from tegula.backends.nvidia.layouts.linear import LANE_BITS, Layout
@@ -247,7 +247,11 @@ class LayoutChoice:
         warps = ir.attribute_of(op, "warps")
         total = anchors.accumulator(shape, warps, grouped=op.name == "tilegpu.wgmma")
         fragments = [
-            make(ir.shape_of(operand), size_of(ir.element_of(operand)), warps)
+            make(
+                ir.shape_of(operand),
+                2 if PAIRED in op.attributes else 4 // size_of(ir.element_of(operand)),
+                warps,
+            )
             for operand, make in ((a, anchors.operand_a), (b, anchors.operand_b))
             if ir.shape_of(operand)
         ]

@@ -5,7 +5,14 @@ from __future__ import annotations
 import math
 
 from tegula import ir
-from tegula.backends.nvidia.configuration import RUN, Configuration, configuration_of, remark
+from tegula.backends.nvidia.configuration import (
+    PAIRED,
+    RUN,
+    Configuration,
+    configuration_of,
+    remark,
+    set_attribute,
+)
 from tegula.backends.nvidia.layouts.anchors import MMA_K_BYTES, split_warps
 from tegula.backends.nvidia.layouts.encoding import buffer_type, contents_of, is_buffer, size_of
 from tegula.backends.nvidia.layouts.linear import SharedLayout, cover
@@ -87,6 +94,9 @@ class _Stager:
             result = builder.op(
                 "tilegpu.mma", left, self._fragments(dot, b), start, type=start.type, warps=warps
             )
+            if left == a and ir.element_of(a) == "f32":
+                # The order of a sum is free, so both operands take K in the order in which results hold it.
+                set_attribute(result.owner, PAIRED, True)
         else:
             # Only 16-bit operands may have an axis other than K innermost.
             a_axis, b_axis = (None, None) if size_of(ir.element_of(a)) == 2 else (1, 0)
