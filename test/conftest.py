@@ -6,7 +6,7 @@ import pytest
 
 import tegula
 
-TARGETS = ["interpret", "cpu"]
+TARGETS = ["interpret", "cpu", "sim:sm_80", "sim:sm_90"]
 
 
 def pytest_addoption(parser):
