@@ -28,7 +28,8 @@ _LAUNCH_ERRORS = (
 # path: {our module: its names}. `Theirs=Ours` renames.
 _FACADES: dict[str, dict[str, str]] = {
     "triton": {
-        "tegula": "CompilationError cdiv constexpr_function jit next_power_of_2 set_allocator",
+        "tegula": "CompilationError aggregate cdiv constexpr_function jit must_use_result next_power_of_2 "
+        "set_allocator",
         "tegula.errors": _LAUNCH_ERRORS,
         "tegula.runtime": f"{_KERNELS} AsyncCompileMode FutureKernel",
         "tegula.tuning": "Config autotune heuristics",
@@ -39,9 +40,10 @@ _FACADES: dict[str, dict[str, str]] = {
         f"{_SHIMS}.knobs": "autotuning cache compilation language nvidia refresh_knobs runtime",
         "tegula.hooks": "HookChain",
     },
-    "triton.testing": {"tegula.testing": _EVERYTHING},
+    "triton.testing": {"tegula.testing": _EVERYTHING, f"{_SHIMS}.driver": "get_dram_gbps"},
     "triton.language.core": {
         "tegula.language": _EVERYTHING,
+        "tegula": "_aggregate=aggregate must_use_result",
         f"{_SHIMS}.language": "_unwrap_if_constexpr get_int_dtype",
     },
     "triton.language.standard": {

@@ -93,6 +93,15 @@ def test_the_driver_describes_the_target(monkeypatch):
     assert isinstance(driver.active, triton.backends.backends["cpu"].driver)
 
 
+def test_the_driver_describes_a_simulated_gpu(monkeypatch):
+    monkeypatch.setattr(tegula.settings, "target", "sim:sm_90")
+    assert driver.active.get_current_target() == GPUTarget("cuda", 90, 32)
+    assert driver.active.utils.get_device_properties(0)["max_shared_mem"] == 227 * 1024
+    assert triton.testing.get_dram_gbps() == pytest.approx(3350, rel=0.01)
+    source = triton.compiler.ASTSource(bits_kernel, {"x": "*fp32", "out": "*i32", "N": "constexpr"}, {"N": 8})
+    assert ".target sm_90" in triton.compile(source).asm["ptx"]
+
+
 def test_compile_keeps_assertions_for_inductor():
     source = triton.compiler.ASTSource(bits_kernel, {"x": "*fp32", "out": "*i32", "N": "constexpr"}, {"N": 8})
     kernel = triton.compile(source, GPUTarget("cpu", "", 32), {"debug": True, "sanitize_overflow": False})

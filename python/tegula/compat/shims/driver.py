@@ -173,3 +173,10 @@ backends = {"cpu": Backend(BaseBackend, CpuDriver), "nvidia": Backend(BaseBacken
 
 def max_shared_mem(device: int) -> int:
     return driver.active.get_device_properties(device)["max_shared_mem"]
+
+
+def get_dram_gbps(device: int | None = None) -> float:
+    """A GPU's peak memory bandwidth. Its clock is in kHz, and data moves on both edges."""
+    gpus = CudaDriver()
+    facts = gpus.get_device_properties(gpus.get_current_device() if device is None else device)
+    return 2 * facts["mem_clock_rate"] * facts["mem_bus_width"] / 8 / 1e6

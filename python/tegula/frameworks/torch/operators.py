@@ -107,8 +107,8 @@ class KernelOp(CustomOpDef):
         for device_type, dtype in old["_autocast_dtype"].items():
             self.register_autocast(device_type, dtype)
         # Whoever took `torch.ops.library.name` earlier would otherwise hold an operator that is gone.
-        vars(overload.overloadpacket).update(vars(self._opoverload.overloadpacket))
-        vars(overload).update(vars(self._opoverload))
+        overload.overloadpacket.__dict__.update(vars(self._opoverload.overloadpacket))
+        overload.__dict__.update(vars(self._opoverload))
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         inputs = dict(zip(self._parameters, args, strict=False))
