@@ -96,7 +96,11 @@ def start_up():
     with tempfile.TemporaryDirectory() as folder:
         # Installed packages have their bytecode, so let these runs make ours.
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-        environment |= {"TEGULA_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder}
+        environment |= {
+            "TEGULA_CACHE_DIR": folder,
+            "TRITON_CACHE_DIR": folder,
+            "TRITON_DEFAULT_FP_FUSION": "1",
+        }
 
         def timer(label, text):
             script = Path(folder, f"{label}.py")

@@ -1,9 +1,9 @@
 """Tegula: a block-level kernel language for NVIDIA GPUs and the CPU."""
 
 import importlib
+from typing import TYPE_CHECKING
 
 from tegula import compiler, hooks, language, runtime, settings, tuning
-from tegula.compiler import compile, export, load
 from tegula.errors import (
     ArgumentError,
     BundleError,
@@ -34,6 +34,9 @@ from tegula.runtime import (
     reinterpret,
 )
 from tegula.tuning import Autotuner, Config, Heuristics, SearchSpace, autotune, heuristics
+
+if TYPE_CHECKING:
+    from tegula.compiler import compile, export, load
 
 __version__ = "0.1.0"
 
@@ -86,6 +89,8 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """What few programs need is imported on first use."""
+    if name in ("compile", "export", "load"):
+        return getattr(compiler, name)
     if name == "tune":
         return tuning.tune
     if name in ("cuda", "ops", "sim", "testing"):

@@ -84,8 +84,13 @@ def failing(code):
 
 @pytest.mark.parametrize(
     ("module", "function", "code"),
-    [(os, "mkdir", errno.EROFS), (os, "replace", errno.ENOSPC), (fcntl, "flock", errno.ENOLCK)],
-    ids=["read-only", "full", "no locks"],
+    [
+        (os, "mkdir", errno.EROFS),
+        (os, "replace", errno.ENOSPC),
+        (fcntl, "flock", errno.ENOLCK),
+        (fcntl, "flock", errno.ENOSYS),
+    ],
+    ids=["read-only", "full", "no locks", "no flock"],
 )
 def test_a_bad_disk_gives_one_warning_and_right_results(module, function, code, empty_cache, monkeypatch):
     monkeypatch.setattr(module, function, failing(code))

@@ -178,10 +178,26 @@ def corner(x, out, rows, limit):
     tl.store(out, tl.sum(view.load([0, 0])))
 
 
+def test_warm_launches_make_their_own_tensor_maps():
+    @tegula.jit
+    def shift(source, destination):
+        destination.store([0, 0], source.load([1, 8]))
+
+    for rows, columns in [(5, 48), (6, 80), (7, 16), (3, 32)]:
+        x = np.arange(rows * columns, dtype=np.float16).reshape(rows, columns)
+        arrays = cuda.to_device(x), cuda.to_device(np.ones((8, 64), np.float16))
+        views = [tegula.TensorDescriptor.from_tensor(each, [8, 64]) for each in arrays]
+        with python_calls() as names:
+            assert shift[(1,)](*views).metadata.backend["tensor_maps"]
+        expected = np.pad(x, ((0, 9), (0, 72)))[1:9, 8:72]
+        np.testing.assert_array_equal(arrays[1].copy_to_host(), expected)
+        assert ("plan" in names) == (rows == 5)
+
+
 C_PROGRAM = r"""
 #include "gpu.h"
 #include <stdio.h>
-#define CHECK(call) do { CUresult s = call; if (s) return printf("%d: error %d\n", __LINE__, s), 1; } while (0)
+#define CHECK(call) do { CUresult s = call; if (s) return printf("%d: %d\n", __LINE__, s), 1; } while (0)
 int main(void) {
   CUcontext context;
   CUdeviceptr x, out;

@@ -154,7 +154,11 @@ def test_the_inside_of_a_constexpr_object_counts():
 
         @property
         def doubled(self):
-            return 2 * self.size
+            return self.larger.size
+
+        @property
+        def larger(self):
+            return Settings(2 * self.size)
 
     @tegula.jit
     def kernel(out, settings: tl.constexpr):

@@ -201,6 +201,32 @@ def test_a_failed_check_is_raised_from_a_warm_launch():
     assert "plan" not in names
 
 
+def test_arguments_that_change_during_a_launch_are_not_remembered():
+    add, (x, y, _) = new_add(), operands()
+    out = torch.from_numpy(aligned(40))
+
+    def grid(arguments):
+        out.set_(out[1:])
+        return (2,)
+
+    assert add[grid](x, y, out, 32, 16).signature["out"].divisibility == 16
+    assert add[(2,)](x, y, out, 32, 16).signature["out"].divisibility == 1
+
+
+def test_a_keyword_only_parameter_stays_so():
+    @tegula.jit
+    def fill(out, *, VALUE: tl.constexpr):
+        tl.store(out, VALUE)
+
+    out = aligned(1)
+    fill[(1,)](out, VALUE=1)
+    with python_calls() as names:
+        fill[(1,)](out, VALUE=1)
+    assert "plan" not in names
+    with pytest.raises(tegula.ArgumentError, match="too many"):
+        fill[(1,)](out, 1)
+
+
 def test_an_error_in_a_grid_function_is_the_caller_s():
     add, arrays = new_add(), operands()
     add[(2,)](*arrays, 32, 16)

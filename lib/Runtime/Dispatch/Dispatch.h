@@ -69,12 +69,21 @@ struct Leaf {
   uint64_t bits;
 };
 
+/// Arrays that were costly to read. Each wrapper of a kernel describes the same ones.
+struct SeenArray {
+  PyObject *object;
+  Array array;
+  uint64_t framework;
+};
+using SeenArrays = InlineVector<SeenArray, 12>;
+
 /// Reduces arguments to words. Two calls with the same words get the same treatment from Python.
 class Fingerprint {
 public:
-  explicit Fingerprint(Keeper &keeper) : keeper(keeper) {}
+  Fingerprint(Keeper &keeper, SeenArrays &seen) : keeper(keeper), seen(seen) {}
 
   void addAbsent();
+  void addPositionalCount(size_t count);
   bool addConstant(PyObject *value, int depth = 0);
   bool addArgument(PyObject *value, int depth = 0);
   /// The words as bytes, once it is known which arrays overlap.
@@ -92,23 +101,36 @@ private:
   void pin(void *object);
 
   Keeper &keeper;
+  SeenArrays &seen;
   InlineVector<uint64_t, 96> words;
 };
 
 using Grid = std::array<int32_t, 3>;
 
+struct alignas(128) TensorMap {
+  uint64_t opaque[16];
+};
+
+/// What the kernel is called with.
+struct Parameters {
+  InlineVector<uint64_t, 32> slots;
+  InlineVector<TensorMap, 4> maps;
+};
+
 /// Fills a slot for each leaf. `types` has a letter for each, as Python's `struct` has them.
-bool packSlots(const Fingerprint &fingerprint, PyObject *types, InlineVector<uint64_t, 32> &slots);
+bool packSlots(const Fingerprint &fingerprint, PyObject *types, Parameters &parameters);
 
 /// `plan` is a tuple of numbers. For the CPU: entry, scratch bytes, threads. For a GPU:
 /// cuLaunchKernel, cuCtxGetCurrent, context, function, threads, shared bytes, and the grid's
 /// limits.
-bool isGpuPlan(PyObject *plan);
-bool canLaunch(PyObject *plan, const Grid &grid);
+///
+/// This checks the grid and the current context, and makes the tensor maps.
+bool prepare(PyObject *plan, const Grid &grid, const Fingerprint &fingerprint,
+             Parameters &parameters);
 
 /// False only with an exception that must be raised: the kernel may have run. `onFailure` is called
 /// with a fault record or a CUDA status, to raise it.
-bool launch(PyObject *plan, const Grid &grid, InlineVector<uint64_t, 32> &slots, void *stream,
+bool launch(PyObject *plan, const Grid &grid, Parameters &parameters, void *stream,
             PyObject *onFailure);
 
 /// Adds `Dispatcher`, `configure_dispatch` and `register_exchange` to a module.

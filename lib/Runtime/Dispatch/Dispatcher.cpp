@@ -92,6 +92,7 @@ public:
 
   /// A wrapper tells a default from the same value given, since it may supply that parameter.
   PyObject *describe(const Dispatcher &level, Fingerprint &fingerprint) {
+    fingerprint.addPositionalCount(positional);
     const char *byValue = PyBytes_AS_STRING(level.byValue);
     for (size_t index = 0; index < values.size(); ++index) {
       PyObject *value = valueOrDefault(index);
@@ -135,6 +136,7 @@ public:
         return nullptr;
     if (implied != Py_None && PyDict_Update(named, implied))
       return nullptr;
+    seen.clear(); // The function may resize a tensor.
     return keeper.take(PyObject_CallOneArg(function, named));
   }
 
@@ -158,6 +160,7 @@ public:
   }
 
   Keeper keeper;
+  SeenArrays seen;
 
 private:
   PyObject *valueOrDefault(size_t index) const {
@@ -184,7 +187,7 @@ bool passThroughWrapper(const Dispatcher &wrapper, Call &call) {
     }
     return true;
   }
-  Fingerprint fingerprint(call.keeper);
+  Fingerprint fingerprint(call.keeper, call.seen);
   PyObject *entry = call.lookUp(wrapper, fingerprint), *name, *value;
   if (!entry)
     return false;
@@ -222,21 +225,21 @@ std::optional<PyObject *> launchWarm(const Dispatcher *level, PyObject *givenGri
   if (PyDict_GET_SIZE(level->table) == 0)
     return {};
 
-  Fingerprint fingerprint(call.keeper);
-  InlineVector<uint64_t, 32> slots;
+  Fingerprint fingerprint(call.keeper, call.seen);
+  Parameters parameters;
   PyObject *entry = call.lookUp(*level, fingerprint);
-  if (!entry || !packSlots(fingerprint, item(entry, Types), slots))
+  if (!entry || !packSlots(fingerprint, item(entry, Types), parameters))
     return {};
   if (PyCallable_Check(givenGrid) && !(givenGrid = call.ask(givenGrid, item(entry, Implied))))
     return nullptr;
   Grid grid;
   std::optional<void *> stream;
   PyObject *plan = item(entry, Plan);
-  if (!readGrid(givenGrid, grid, call.keeper) || !canLaunch(plan, grid) ||
+  if (!readGrid(givenGrid, grid, call.keeper) || !prepare(plan, grid, fingerprint, parameters) ||
       !call.findStream(fingerprint, stream))
     return {};
   bool isEmpty = !grid[0] || !grid[1] || !grid[2];
-  if (!isEmpty && !launch(plan, grid, slots, stream.value_or(nullptr), item(entry, OnFailure)))
+  if (!isEmpty && !launch(plan, grid, parameters, stream.value_or(nullptr), item(entry, OnFailure)))
     return nullptr;
   return Py_NewRef(item(entry, Result));
 }
@@ -274,12 +277,35 @@ PyObject *dispatch(PyObject *self, PyObject *const *args, size_t flags, PyObject
   return PyErr_NoMemory();
 }
 
-/// For Python, as it fills a table: (key, number of values passed, pinned objects), or None.
+/// An integer as it is, an array as (address, low, high), and a float as None.
+PyObject *listLeaves(const Fingerprint &fingerprint) {
+  using Word = unsigned long long;
+  PyObject *listed = PyTuple_New(fingerprint.leaves.size());
+  const Array *array = fingerprint.arrays.begin();
+  for (size_t index = 0; listed && index < fingerprint.leaves.size(); ++index) {
+    auto [kind, bits] = fingerprint.leaves[index];
+    PyObject *shown;
+    if (kind == Leaf::Pointer) {
+      shown = Py_BuildValue("KKK", Word(bits), Word(array->low), Word(array->high));
+      ++array;
+    } else {
+      shown = Py_BuildValue(kind == Leaf::Signed     ? "L"
+                            : kind == Leaf::Unsigned ? "K"
+                                                     : "",
+                            Word(bits));
+    }
+    if (!shown || PyTuple_SetItem(listed, index, shown))
+      Py_CLEAR(listed);
+  }
+  return listed;
+}
+
+/// For Python, as it fills a table: (key, the values passed, pinned objects), or None.
 PyObject *fingerprintOf(PyObject *self, PyObject *const *args, Py_ssize_t count,
                         PyObject *keywords) try {
   auto &dispatcher = *reinterpret_cast<Dispatcher *>(self);
   Call call(dispatcher);
-  Fingerprint fingerprint(call.keeper);
+  Fingerprint fingerprint(call.keeper, call.seen);
   PyObject *key =
       call.bind(args, count, keywords) ? call.describe(dispatcher, fingerprint) : nullptr;
   if (!key)
@@ -287,7 +313,7 @@ PyObject *fingerprintOf(PyObject *self, PyObject *const *args, Py_ssize_t count,
   PyObject *pinned = PyTuple_New(fingerprint.pinned.size());
   for (size_t index = 0; pinned && index < fingerprint.pinned.size(); ++index)
     PyTuple_SET_ITEM(pinned, index, Py_NewRef(fingerprint.pinned[index]));
-  return Py_BuildValue("OnN", key, Py_ssize_t(fingerprint.leaves.size()), pinned);
+  return Py_BuildValue("ONN", key, listLeaves(fingerprint), pinned);
 } catch (const std::bad_alloc &) {
   return PyErr_NoMemory();
 }

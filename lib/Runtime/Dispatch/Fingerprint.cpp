@@ -10,6 +10,7 @@ namespace {
 /// The low byte of the first word of each item. It decides how many words follow.
 enum Tag : uint64_t {
   Absent,
+  Positional,
   IntegerClass,
   BoolClass,
   FloatClass,
@@ -38,6 +39,8 @@ bool readInteger(PyObject *value, Leaf &leaf) {
 } // namespace
 
 void Fingerprint::addAbsent() { words.push(Absent); }
+
+void Fingerprint::addPositionalCount(size_t count) { words.push(Positional | count << 8); }
 
 void Fingerprint::pin(void *object) {
   words.push(Identity);
@@ -125,18 +128,23 @@ bool Fingerprint::addArgument(PyObject *value, int depth) {
     return readNumpy(value, array) && addArray(array, NumPy);
   if (type == &PyLong_Type || type == &PyFloat_Type || type == &PyBool_Type)
     return addNumber(value);
-  if (const Exchange *exchange = exchangeFor(type))
-    return readTensor(*exchange, value, array) && addArray(array, DLPack);
-  // Anything but a built-in type may have an adapter.
-  if (value != Py_None && type != &PyTuple_Type && type != &PyUnicode_Type)
-    value = keeper.take(PyObject_CallOneArg(known.resolve, value));
-  return value && addResolved(value, depth);
+  if (value == Py_None || type == &PyTuple_Type || type == &PyUnicode_Type)
+    return addResolved(value, depth);
+  for (const SeenArray &each : seen)
+    if (each.object == value)
+      return addArray(each.array, each.framework);
+
+  const Exchange *exchange = exchangeFor(type);
+  PyObject *resolved = exchange ? value : keeper.take(PyObject_CallOneArg(known.resolve, value));
+  if (resolved && !exchange && Py_TYPE(resolved) != known.buffer)
+    return addResolved(resolved, depth);
+  if (!resolved || !(exchange ? readTensor(*exchange, value, array) : readBuffer(resolved, array)))
+    return false;
+  seen.push({value, array, exchange ? DLPack : Other});
+  return addArray(array, exchange ? DLPack : Other);
 }
 
 bool Fingerprint::addResolved(PyObject *value, int depth) {
-  Array array;
-  if (Py_TYPE(value) == known.buffer)
-    return readBuffer(value, array) && addArray(array, Other);
   if (value == Py_None || PyObject_IsInstance(value, known.constantKinds) > 0)
     return addConstant(value, depth);
   if (!PyTuple_Check(value))

@@ -17,6 +17,7 @@ public:
       grow();
     items[count++] = item;
   }
+  void clear() { count = 0; }
   size_t size() const { return count; }
   T &operator[](size_t index) { return items[index]; }
   const T &operator[](size_t index) const { return items[index]; }

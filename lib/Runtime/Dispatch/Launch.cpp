@@ -17,7 +17,9 @@ enum GpuField {
   Function,
   BlockThreads,
   SharedBytes,
-  GridLimits
+  GridLimits,
+  EncodeTiled = GridLimits + 3,
+  Recipes
 };
 
 template <typename T> T field(PyObject *plan, int index) {
@@ -103,27 +105,59 @@ bool launchOnCpu(PyObject *plan, const Grid &grid, const uint64_t *slots, PyObje
                                          Word(fault.lane), Word(fault.detail)));
 }
 
-bool launchOnGpu(PyObject *plan, const Grid &grid, InlineVector<uint64_t, 32> &slots, void *stream,
+bool launchOnGpu(PyObject *plan, const Grid &grid, Parameters &parameters, void *stream,
                  PyObject *onFailure) {
   using Launch = int (*)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                          unsigned, void *, void **, void **);
-  InlineVector<void *, 32> parameters;
-  for (uint64_t &slot : slots)
-    parameters.push(&slot);
+  InlineVector<void *, 32> pointers;
+  for (uint64_t &slot : parameters.slots)
+    pointers.push(&slot);
+  for (TensorMap &map : parameters.maps)
+    pointers.push(&map);
   auto launchKernel = field<Launch>(plan, LaunchKernel);
   auto *function = field<void *>(plan, Function);
   auto threads = field<unsigned>(plan, BlockThreads), shared = field<unsigned>(plan, SharedBytes);
   // The driver blocks when its queue is full.
   PyThreadState *state = PyEval_SaveThread();
   int status = launchKernel(function, grid[0], grid[1], grid[2], threads, 1, 1, shared, stream,
-                            parameters.begin(), nullptr);
+                            pointers.begin(), nullptr);
   PyEval_RestoreThread(state);
   return status == 0 || report(onFailure, PyLong_FromLong(status));
 }
 
+bool isGpuPlan(PyObject *plan) { return PyTuple_GET_SIZE(plan) > CpuFields; }
+
+/// `_flatten` in dispatch.py makes the recipe. Whatever is irregular is left for Python to explain.
+bool encode(PyObject *plan, PyObject *recipe, const Fingerprint &fingerprint, TensorMap &map) {
+  constexpr int maxRank = 5, unit = 16, noInterleave = 0, promoteToL2By128 = 2;
+  Py_ssize_t at = 0;
+  auto next = [&] { return PyLong_AsLongLong(PyTuple_GET_ITEM(recipe, at++)); };
+  auto nextValue = [&] { return next() ? int64_t(fingerprint.leaves[next()].bits) : next(); };
+  int64_t type = next(), itemSize = next(), swizzle = next(), fill = next(), rank = next();
+  int64_t address = nextValue();
+  if (rank > maxRank || address % unit)
+    return false;
+  uint64_t sizes[maxRank], byteStrides[maxRank];
+  uint32_t box[maxRank], steps[maxRank] = {1, 1, 1, 1, 1};
+  for (int axis = 0; axis < rank; ++axis) {
+    int64_t size = nextValue(), stride = nextValue();
+    if (size < 1 || size > int64_t(1) << 31 || stride < 0 || stride >= int64_t(1) << 40 ||
+        (axis == 0 && size > 1 && stride != 1))
+      return false;
+    sizes[axis] = size;
+    byteStrides[axis] = size > 1 ? stride * itemSize : unit;
+    box[axis] = next();
+  }
+  using Encode = int (*)(void *, int, uint32_t, void *, const uint64_t *, const uint64_t *,
+                         const uint32_t *, const uint32_t *, int, int, int, int);
+  return field<Encode>(plan, EncodeTiled)(&map, type, rank, reinterpret_cast<void *>(address),
+                                          sizes, byteStrides + 1, box, steps, noInterleave, swizzle,
+                                          promoteToL2By128, fill) == 0;
+}
+
 } // namespace
 
-bool packSlots(const Fingerprint &fingerprint, PyObject *types, InlineVector<uint64_t, 32> &slots) {
+bool packSlots(const Fingerprint &fingerprint, PyObject *types, Parameters &parameters) {
   if (size_t(PyBytes_GET_SIZE(types)) != fingerprint.leaves.size())
     return false;
   const char *type = PyBytes_AS_STRING(types);
@@ -131,28 +165,35 @@ bool packSlots(const Fingerprint &fingerprint, PyObject *types, InlineVector<uin
     uint64_t slot;
     if (!pack(leaf, *type++, slot))
       return false;
-    slots.push(slot);
+    parameters.slots.push(slot);
   }
   return true;
 }
 
-bool isGpuPlan(PyObject *plan) { return PyTuple_GET_SIZE(plan) > CpuFields; }
-
-bool canLaunch(PyObject *plan, const Grid &grid) {
+bool prepare(PyObject *plan, const Grid &grid, const Fingerprint &fingerprint,
+             Parameters &parameters) {
   if (!isGpuPlan(plan))
     return true;
   for (int axis = 0; axis < 3; ++axis)
     if (size_t(grid[axis]) > field<size_t>(plan, GridLimits + axis))
       return false;
   void *current = nullptr;
-  return field<int (*)(void **)>(plan, GetContext)(&current) == 0 &&
-         current == field<void *>(plan, Context);
+  if (field<int (*)(void **)>(plan, GetContext)(&current) ||
+      current != field<void *>(plan, Context))
+    return false;
+  for (Py_ssize_t index = Recipes; index < PyTuple_GET_SIZE(plan); ++index) {
+    TensorMap map;
+    if (!encode(plan, PyTuple_GET_ITEM(plan, index), fingerprint, map))
+      return false;
+    parameters.maps.push(map);
+  }
+  return true;
 }
 
-bool launch(PyObject *plan, const Grid &grid, InlineVector<uint64_t, 32> &slots, void *stream,
+bool launch(PyObject *plan, const Grid &grid, Parameters &parameters, void *stream,
             PyObject *onFailure) {
-  return isGpuPlan(plan) ? launchOnGpu(plan, grid, slots, stream, onFailure)
-                         : launchOnCpu(plan, grid, slots.begin(), onFailure);
+  return isGpuPlan(plan) ? launchOnGpu(plan, grid, parameters, stream, onFailure)
+                         : launchOnCpu(plan, grid, parameters.slots.begin(), onFailure);
 }
 
 } // namespace tegula::dispatch

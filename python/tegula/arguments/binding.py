@@ -87,8 +87,8 @@ class Binding:
         def mark(argument: Argument) -> Argument:
             if isinstance(argument, Group):
                 return argument._replace(items=tuple(map(mark, argument.items)))
-            if isinstance(argument, Runtime):
-                return argument._replace(alias_group=groups.get(next(positions)))
+            if isinstance(argument, Runtime) and (position := next(positions)) in groups:
+                return Runtime(*argument[:3], groups[position], argument.is_large)
             return argument
 
         self.signature = {name: mark(argument) for name, argument in self.signature.items()}
@@ -99,8 +99,8 @@ def occupies_memory(buffer: Buffer) -> bool:
 
 
 def is_large(buffer: Buffer) -> bool:
-    size = max(1, dtypes.parse_type(buffer.dtype).itemsize)
-    return buffer.extent[1] - buffer.extent[0] >= _LARGE_ELEMENTS * size
+    span = buffer.extent[1] - buffer.extent[0]
+    return span >= _LARGE_ELEMENTS and span >= _LARGE_ELEMENTS * dtypes.parse_type(buffer.dtype).itemsize
 
 
 def as_value(value: Any) -> Value:
@@ -141,10 +141,10 @@ def _describe_runtime(parameter: KernelParam, given: Any) -> tuple[Value, Runtim
     on_value = not parameter.do_not_specialize
     on_alignment = on_value and not parameter.do_not_specialize_on_alignment
     if isinstance(value, Buffer):
-        if dtype is None or not dtype.is_ptr():
-            dtype = dtypes.pointer_type(dtypes.parse_type(value.dtype), const=parameter.is_const)
+        is_declared = dtype is not None and dtype.is_ptr()
+        spelled = parameter.annotation_type if is_declared else f"*{'k' * parameter.is_const}{value.dtype}"
         divisibility = 16 if on_alignment and value.address % 16 == 0 else 1
-        return value, Runtime(dtypes.spell_type(dtype), divisibility, is_large=is_large(value))
+        return value, Runtime(spelled, divisibility, is_large=is_large(value))
     if dtype is None and isinstance(value, (bool, float)):
         dtype = dtypes.int1 if isinstance(value, bool) else dtypes.float32
     dtype = dtype or next((each for each in _INTEGER_TYPES if fits(value, each)), dtypes.int64)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Sequence
@@ -36,6 +37,14 @@ def element_type(name: str) -> str:
     return _DTYPES[name]
 
 
+@functools.cache
+def _numpy_element_type(dtype: np.dtype[Any]) -> str:
+    """Cached, since NumPy takes microseconds to work out a dtype's name."""
+    if not dtype.isnative:
+        raise Unusable("is byte-swapped: convert it with .astype(array.dtype.newbyteorder('='))")
+    return element_type(dtype.name)
+
+
 def _extent(
     address: int, shape: Sequence[int], byte_strides: Sequence[int] | None, size: int
 ) -> tuple[int, int]:
@@ -45,18 +54,21 @@ def _extent(
         raise Unusable(f"is not aligned to its {size}-byte elements")
     if byte_strides is None:
         return address, address + size * math.prod(shape)
-    if any(stride % size for count, stride in zip(shape, byte_strides, strict=True) if count > 1):
-        raise Unusable(f"has strides that are not multiples of its {size}-byte elements")
-    reaches = [(count - 1) * stride for count, stride in zip(shape, byte_strides, strict=True)]
-    return address + sum(r for r in reaches if r < 0), address + sum(r for r in reaches if r > 0) + size
+    low, high = address, address + size
+    for count, stride in zip(shape, byte_strides, strict=True):
+        if count > 1 and stride % size:
+            raise Unusable(f"has strides that are not multiples of its {size}-byte elements")
+        if stride < 0:
+            low += (count - 1) * stride
+        else:
+            high += (count - 1) * stride
+    return low, high
 
 
 def _from_numpy(array: np.ndarray) -> Buffer:
     if hasattr(array, "mask"):
         raise Unusable("is a masked array, whose mask a kernel cannot see: pass `.data` or `.filled()`")
-    if not array.dtype.isnative:
-        raise Unusable("is byte-swapped: convert it with .astype(array.dtype.newbyteorder('='))")
-    dtype, address = element_type(array.dtype.name), array.ctypes.data
+    dtype, address = _numpy_element_type(array.dtype), array.ctypes.data
     extent = storage = _extent(address, array.shape, array.strides, array.itemsize)
     base: Any = array
     while (base := getattr(base, "base", None)) is not None:
@@ -90,22 +102,28 @@ def _from_torch(tensor: Any) -> Buffer:
     return Buffer(address, dtype, tensor.device.index, extent, bounds, False, tensor, stream)
 
 
-def _from_cuda_array_interface(array: Any) -> Buffer:
+def _device_of(array: Any, address: int) -> int:
+    kind, ordinal = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else (0, 0)
+    if kind in CUDA_DEVICE_TYPES:
+        return int(ordinal)
     from tegula.cuda.interop import device_of_pointer
 
-    interface = array.__cuda_array_interface__
-    # The interface cannot spell bf16 or fp8, but such arrays have a NumPy dtype beside it.
-    dtype = (
-        array.dtype if isinstance(getattr(array, "dtype", None), np.dtype) else np.dtype(interface["typestr"])
-    )
-    if not dtype.isnative or interface.get("mask") is not None:
-        raise Unusable("is byte-swapped or masked")
-    address, readonly = interface["data"]
-    extent = _extent(address, interface["shape"], interface.get("strides"), dtype.itemsize)
-    device = device_of_pointer(address)
-    return Buffer(
-        address, element_type(dtype.name), device, extent, extent, readonly, array, interface.get("stream")
-    )
+    return device_of_pointer(address)
+
+
+def _from_cuda_array_interface(array: Any, interface: Any) -> Buffer:
+    try:
+        # The interface cannot spell bf16 or fp8, but such arrays have a NumPy dtype beside it.
+        dtype = getattr(array, "dtype", None)
+        dtype = dtype if isinstance(dtype, np.dtype) else np.dtype(interface["typestr"])
+        element, (address, readonly) = _numpy_element_type(dtype), interface["data"]
+        extent = _extent(address, interface["shape"], interface.get("strides"), dtype.itemsize)
+    except (KeyError, TypeError, ValueError) as error:
+        raise Unusable(f"has a malformed __cuda_array_interface__ ({error!r})") from None
+    if interface.get("mask") is not None:
+        raise Unusable("is a masked array, whose mask a kernel cannot see")
+    device = _device_of(array, address)
+    return Buffer(address, element, device, extent, extent, bool(readonly), array, interface.get("stream"))
 
 
 def _from_dlpack(array: Any) -> Buffer:
@@ -138,8 +156,8 @@ def as_buffer(value: Any) -> Buffer | None:
         return _from_numpy(value)
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
         return _from_torch(value)
-    if hasattr(value, "__cuda_array_interface__"):
-        return _from_cuda_array_interface(value)
-    if hasattr(value, "__dlpack__"):
+    if (interface := getattr(value, "__cuda_array_interface__", None)) is not None:
+        return _from_cuda_array_interface(value, interface)
+    if hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
         return _from_dlpack(value)
     return None

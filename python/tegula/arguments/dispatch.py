@@ -19,7 +19,7 @@ import numpy as np
 
 from tegula import hooks, settings
 from tegula.arguments.adapters import adapt, is_mock
-from tegula.arguments.binding import CONSTANT_KINDS, Binding, as_value
+from tegula.arguments.binding import CONSTANT_KINDS, Binding, Value, as_value
 from tegula.arguments.buffers import Unusable
 from tegula.arguments.placement import Placement, stream_handle
 from tegula.backends.interface import Buffer, Metadata
@@ -36,7 +36,7 @@ _SLOT_TYPES = {
 
 
 class _Route(NamedTuple):
-    plan: tuple[int, ...]
+    plan: tuple[Any, ...]
     """`Dispatch.h` lists its fields."""
     raise_failure: Callable[[Any], None]
     conditions: tuple[Watch, ...]
@@ -139,9 +139,8 @@ class Dispatcher:
         if found := _route(kernel._process.launcher, metadata, binding, placement):
             *route, conditions = found
             watches = (*watches, *conditions)
-            self._remember(
-                args, kwargs, watches, (kernel, "".join(types).encode(), *route, implied or None), len(types)
-            )
+            action = kernel, "".join(types).encode(), *route, implied or None
+            self._remember(args, kwargs, watches, action, binding.values)
 
     def remember_keywords(
         self,
@@ -161,10 +160,10 @@ class Dispatcher:
         kwargs: Mapping[str, Any],
         watches: Sequence[Watch],
         action: tuple[Any, ...],
-        passed: int | None = None,
+        passed: Sequence[Value] | None = None,
     ) -> None:
         found = self.call.fingerprint(*args, **kwargs)
-        if found is None or passed not in (None, found[1]):
+        if found is None or (passed is not None and not _agree(found[1], passed)):
             return
         key, _, pinned = found
         # An object counts by its identity, so what is inside it must be watched.
@@ -176,6 +175,16 @@ class Dispatcher:
         if len(self._table) >= _TABLE_LIMIT:
             self._table.clear()
         self._table[key] = (tuple(watches), *action, pinned)
+
+
+def _agree(seen: Sequence[Any], passed: Sequence[Value]) -> bool:
+    """An adapter or a grid function may have changed the arguments since Python specialised on them."""
+    return len(seen) == len(passed) and all(
+        found == (value.address, *value.extent)
+        if isinstance(value, Buffer)
+        else type(value) is not int or found == value
+        for found, value in zip(seen, passed, strict=True)
+    )
 
 
 def _route(launcher: Any, metadata: Metadata, binding: Binding, placement: Placement) -> _Route | None:
@@ -192,9 +201,30 @@ def _route(launcher: Any, metadata: Metadata, binding: Binding, placement: Place
         return None
     devices = {buffer.device for _, buffer in binding.buffers()}
     is_resident = None not in devices if devices else settings.target is None
-    if not is_resident or (plan := launcher.native(placement.device)) is None:
+    if not is_resident or (plan := launcher.native(placement.device, encodes_tensor_maps=True)) is None:
         return None
     from tegula.cuda import driver, streams
 
+    if recipes := metadata.backend.get("tensor_maps"):
+        plan = (*plan, driver.entry_point("cuTensorMapEncodeTiled"), *map(_flatten, recipes))
     undirected = Watch(streams.redirection, "stream", None), Watch(streams.redirection, "kept", None)
     return _Route(tuple(plan), functools.partial(driver.check, "cuLaunchKernel"), undirected)
+
+
+def _flatten(recipe: Mapping[str, Any]) -> tuple[int, ...]:
+    """A tensor map's recipe as numbers, in the order in which `Launch.cpp` reads them."""
+    from tegula.backends.nvidia.descriptors import ELEMENTS
+    from tegula.cuda import driver
+
+    def source(number: Any) -> tuple[int, int]:
+        return (0, number) if isinstance(number, int) else (1, number["parameter"])
+
+    element, size = ELEMENTS[recipe["element"]]
+    kind = int(getattr(driver.api().CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"))
+    swizzle = (0, 32, 64, 128).index(recipe["swizzle"])
+    numbers = [kind, size, swizzle, recipe["fill"] == "nan", len(recipe["box"]), 1, recipe["base"]]
+    for count, stride, box in reversed(
+        [*zip(recipe["sizes"], recipe["strides"], recipe["box"], strict=True)]
+    ):
+        numbers += [*source(count), *source(stride), box]
+    return tuple(numbers)

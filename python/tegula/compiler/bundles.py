@@ -40,7 +40,8 @@ def generation(target: str) -> int:
 
 
 def write_bundle(path: Path, kernels: Sequence[CompiledKernel]) -> None:
-    records, parts = [], {}
+    records = []
+    parts: dict[str, str | bytes] = {}
     for index, kernel in enumerate(kernels):
         artifacts = kernel._backend.essential(kernel.asm)
         parts |= {f"{index}/{stage}": content for stage, content in artifacts.items()}

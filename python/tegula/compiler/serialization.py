@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import json
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,9 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from tegula.backends.interface import Options
+from tegula.errors import ArgumentError
 from tegula.frontend.dependencies import Dependencies
-from tegula.frontend.signature import Argument, Constant, Group, Runtime, Signature
+from tegula.frontend.signature import Argument, Constant, Group, Runtime, Signature, leaves
 from tegula.language import dtypes
+
+SPECIALIZATION_VERSION = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,3 +123,25 @@ def encode_signature(signature: Signature) -> dict[str, Any]:
 
 def decode_signature(data: Mapping[str, Any]) -> dict[str, Argument]:
     return {name: _decode(argument) for name, argument in data.items()}
+
+
+def encode_specialization(function: Any, signature: Signature, target: str, options: Options) -> str:
+    identity = {"version": SPECIALIZATION_VERSION, "name": function.__qualname__, "target": target}
+    return json.dumps(identity | {"signature": encode_signature(signature), "options": vars(options)})
+
+
+def decode_specialization(function: Any, data: str | bytes) -> tuple[Signature, str, Options]:
+    try:
+        stored = json.loads(data)
+        if stored["version"] != SPECIALIZATION_VERSION:
+            raise ValueError(f"it has version {stored['version']}, not {SPECIALIZATION_VERSION}")
+        signature, options = decode_signature(stored["signature"]), Options.parse(stored["options"])
+        if stored["name"] != function.__qualname__ or list(signature) != function.arg_names:
+            raise ValueError(f"it is for {stored['name']}({', '.join(signature)})")
+        for _, leaf in leaves(signature):
+            if isinstance(leaf, Constant) and isinstance(leaf.value, Opaque):
+                raise ValueError(f"it needs {leaf.value!r}, which no imported module holds")
+        target = str(stored["target"])
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ArgumentError(f"{function.__name__} cannot preload this specialisation: {error}") from None
+    return signature, target, options

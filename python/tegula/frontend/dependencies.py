@@ -9,7 +9,6 @@ from __future__ import annotations
 import ast
 import enum
 import functools
-import hashlib
 import inspect
 import re
 import sys
@@ -27,6 +26,7 @@ from tegula.language.tracing import is_builtin
 
 _PLAIN = (bool, int, float, str, bytes, type(None), np.generic, dtype)
 _C_ROUTINES = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, np.ufunc)
+_CLASS_CODE = (property, functools.cached_property, types.MethodType)
 MISSING = object()
 
 
@@ -109,6 +109,8 @@ class Dependencies:
     """A digest of some values and all that they reach, and a quick test that it still holds."""
 
     def __init__(self, *roots: Any) -> None:
+        import hashlib  # It loads OpenSSL, which `import tegula` should not wait for.
+
         self._watches: dict[tuple[int, str | None], Watch] = {}
         self._seen: dict[int, tuple[int, Any]] = {}
         self._places: list[Any] = []
@@ -144,7 +146,7 @@ class Dependencies:
         if name in cells:
             return self._watch(cells[name], None)
         value = self._watch(function.__globals__, name)
-        return function.__builtins__.get(name, MISSING) if value is MISSING else value  # type: ignore[attr-defined]
+        return function.__builtins__.get(name, MISSING) if value is MISSING else value
 
     def _describe(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
@@ -204,15 +206,17 @@ class Dependencies:
         members = []
         is_class, is_module = isinstance(owner, type), isinstance(owner, types.ModuleType)
         for name in sorted(vars(owner)) if is_module else dir(owner):
-            try:
-                value = getattr(owner, name)
-            except Exception:  # A property that fails cannot be read by a kernel either.
+            # An object's class stands for its methods and properties, which may make objects without end.
+            if not is_class and not is_module and isinstance(getattr(type(owner), name, None), _CLASS_CODE):
                 continue
+            value = getattr(owner, name, None)
             is_code = isinstance(value, (SourceFunction, types.FunctionType))
             if name.startswith("__") and not (is_class and (is_code or name == "__aggregate_fields__")):
                 continue
-            if isinstance(value, property):
-                members.append((name, self._describe(value.fget)))
+            if isinstance(value, (property, functools.cached_property)):
+                members.append(
+                    (name, self._describe(value.fget if isinstance(value, property) else value.func))
+                )
             elif isinstance(value, types.ModuleType):
                 self._submodules.append((name, self._watch(owner, name)))
             elif isinstance(value, _C_ROUTINES):

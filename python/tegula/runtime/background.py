@@ -8,15 +8,16 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from tegula import settings
+from tegula import compiler, settings
 from tegula.backends.interface import Options
-from tegula.compiler import ASTSource, CompiledKernel, compile
 from tegula.errors import CompilationError
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
 
-_Finish = Callable[[CompiledKernel], CompiledKernel]
+    from tegula.compiler import ASTSource, CompiledKernel
+
+    _Finish = Callable[[CompiledKernel], CompiledKernel]
 
 
 class CompileJob:
@@ -34,7 +35,7 @@ class CompileJob:
             raise CompilationError(
                 f"{self.source.name} reads a value or module that differs in the process that compiles it"
             )
-        return compile(self.source, self.target, self.options)
+        return compiler.compile(self.source, self.target, self.options)
 
 
 class FutureKernel:

@@ -49,7 +49,7 @@ class KernelInterface(Generic[_Function]):
             if len(names) > 1:
                 raise ArgumentError(f"forall needs `block=` to choose between {' and '.join(names)}")
             chosen = names[0] if names else 1 if block is None else block
-            size = arguments.get(chosen) if isinstance(chosen, str) else chosen
+            size: Any = arguments.get(chosen) if isinstance(chosen, str) else chosen
             if not hasattr(size, "__index__") or operator.index(size) < 1:
                 raise ArgumentError(f"forall needs a positive block size, but {chosen} gives {size!r}")
             return (-(-ntasks // operator.index(size)),)

@@ -7,7 +7,7 @@ import functools
 import textwrap
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from tegula import settings
 from tegula.arguments.adapters import MockTensor
@@ -16,7 +16,7 @@ from tegula.arguments.dispatch import Dispatcher, present_state
 from tegula.arguments.parameters import parameters_of
 from tegula.arguments.placement import place
 from tegula.backends.interface import OPTION_NAMES, Options
-from tegula.compiler import CompiledKernel
+from tegula.compiler.introspection import Introspection
 from tegula.errors import ArgumentError, CompilationError
 from tegula.frontend.dependencies import Dependencies, Watch
 from tegula.frontend.signature import show_argument
@@ -24,6 +24,9 @@ from tegula.language.source import SourceFunction
 from tegula.runtime.interface import KernelInterface
 from tegula.runtime.plan import LaunchPlan
 from tegula.runtime.variants import Variants
+
+if TYPE_CHECKING:
+    from tegula.compiler import CompiledKernel
 
 _DEFAULT_OPTIONS = Options()
 
@@ -34,6 +37,8 @@ class JITFunction(SourceFunction, KernelInterface[Any]):
     `repr(specialization)` names each variant, and `launch_metadata(grid, metadata, arguments)` adds to
     what launch hooks are told. Every helper is inlined, so `noinline` changes nothing.
     """
+
+    __qualname__: str
 
     def __init__(
         self,
@@ -70,8 +75,6 @@ class JITFunction(SourceFunction, KernelInterface[Any]):
         self._dependencies: Dependencies | None = None
         self._kernels = Variants(self)
         self.pre_run_hooks: list[Callable[..., Any]] = []
-        kinds = [parameter.kind for parameter in self.signature.parameters.values()]
-        self._is_plain = all(kind == kind.POSITIONAL_OR_KEYWORD for kind in kinds)
         self._dispatcher = Dispatcher(
             self.arg_names,
             self._miss,
@@ -166,7 +169,7 @@ class JITFunction(SourceFunction, KernelInterface[Any]):
         if warmup or kernel is None:
             return kernel
         plan._launch(kernel, grid)
-        if self._is_plain and (variant := variant or self._kernels.find(*wanted)):
+        if variant := variant or self._kernels.find(*wanted):
             own = vars(self)
             unchanged = Watch(own, "debug", self.debug), Watch(own, "run"), Watch(type(self), "run", _RUN)
             hooked = Watch(own, "pre_run_hooks", self.pre_run_hooks), Watch(self.pre_run_hooks)
@@ -251,7 +254,7 @@ def _for_each_variant(name: str) -> None:
     setattr(JITFunction, name, inspect_all)
 
 
-for _name in vars(CompiledKernel.__base__):
+for _name in vars(Introspection):
     if _name.startswith(("inspect_", "get_")):
         _for_each_variant(_name)
 
@@ -259,7 +262,7 @@ _RUN = JITFunction.run
 
 
 @overload
-def jit(fn: Callable[..., Any], /, **options: Any) -> JITFunction: ...
+def jit(fn: Callable[..., Any], **options: Any) -> JITFunction: ...
 @overload
 def jit(**options: Any) -> Callable[[Callable[..., Any]], JITFunction]: ...
 def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:

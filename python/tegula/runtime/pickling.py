@@ -15,12 +15,12 @@ from tegula.language.source import SourceFunction
 _REMADE = ("tree", "__globals__", "_hash_lock", "_kernels", "_dispatcher", "_dependencies", "pre_run_hooks")
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, SourceFunction):
             return super().reducer_override(value)
         if value.__module__.startswith("tegula.language."):
-            return value.__qualname__
+            return value.fn.__qualname__
         state = {name: item for name, item in vars(value).items() if name not in _REMADE}
         scope = inspect.unwrap(value.__wrapped__).__globals__  # type: ignore[attr-defined]
         # A patched source can read globals that the function's own code never mentions.
@@ -32,7 +32,8 @@ def _restore(function: Any, saved: tuple[dict[str, Any], dict[str, Any]]) -> Non
     state, reached = saved
     vars(function).update(state)
     function.fn = inspect.unwrap(function.__wrapped__)
-    function.fn.__globals__.update(reached)
+    for name, value in reached.items():  # A function that came by reference has its module's real globals.
+        function.fn.__globals__.setdefault(name, value)
     if hasattr(function, "_start_afresh"):
         function._start_afresh()
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
+from tegula import compiler
 from tegula.arguments.binding import Binding
 from tegula.arguments.grids import resolve_grid
 from tegula.arguments.placement import Placement
 from tegula.backends.interface import Buffer, Options
-from tegula.compiler import ASTSource, CompiledKernel
-from tegula.compiler.driver import Request
 from tegula.errors import CompilationError
 from tegula.runtime.background import CompileJob
 
 if TYPE_CHECKING:
+    from tegula.compiler import ASTSource, CompiledKernel
+    from tegula.compiler.driver import Request
     from tegula.runtime.jit import JITFunction
 
 
@@ -44,16 +45,21 @@ class LaunchPlan:
 
     @functools.cached_property
     def source(self) -> ASTSource:
-        return ASTSource(self.function, self._binding.signature)
+        return compiler.ASTSource(self.function, self._binding.signature)
 
     @property
     def key(self) -> str:
         """Of the disk cache."""
-        return Request(self.source, self.target, self.options).key
+        return self._request().key
 
     def is_cached(self) -> bool:
         """Whether the disk cache holds the kernel."""
-        return Request(self.source, self.target, self.options).cached() is not None
+        return self._request().cached() is not None
+
+    def _request(self) -> Request:
+        from tegula.compiler.driver import Request
+
+        return Request(self.source, self.target, self.options)
 
     def job(self) -> CompileJob:
         return CompileJob(self.source, self.target, self.options)

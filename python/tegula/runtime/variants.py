@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tegula import hooks, settings
+from tegula import compiler, hooks, settings
 from tegula.arguments.binding import specialization_key
 from tegula.arguments.placement import Placement
 from tegula.backends.interface import Options
-from tegula.compiler import ASTSource, CompiledKernel, compile
-from tegula.compiler.serialization import Opaque, decode_signature, encode_signature
 from tegula.errors import ArgumentError
 from tegula.frontend.dependencies import Dependencies
-from tegula.frontend.signature import Constant, Signature, leaves, show_argument
+from tegula.frontend.signature import Signature, show_argument
 from tegula.runtime.background import CompileJob, FutureKernel, active_mode
 
 if TYPE_CHECKING:
+    from tegula.compiler import ASTSource, CompiledKernel
     from tegula.runtime.jit import JITFunction
-
-SPECIALIZATION_VERSION = 1
 
 
 class Variant(NamedTuple):
@@ -63,7 +59,7 @@ class Variants:
 
     def compile(self, signature: Signature, placement: Placement, options: Options, is_warmup: bool) -> Any:
         """The kernel, a `FutureKernel` for a warm-up in the background, or None if a hook says not to."""
-        source, target = ASTSource(self._function, signature), placement.target
+        source, target = compiler.ASTSource(self._function, signature), placement.target
         key, dependencies = self._key(signature, target, options), source.dependencies()
         if settings.log_recompiles and self._compiled:
             reasons = "; ".join(self._differences(signature, target, options))
@@ -84,7 +80,7 @@ class Variants:
 
         mode = active_mode.get()
         if mode is None:
-            return finish(compile(source, target, options))
+            return finish(compiler.compile(source, target, options))
         job = CompileJob(source, target, options)
         future: FutureKernel = mode.submit((self._function, key, dependencies.digest), job, finish)
         return future if is_warmup else future.result()
@@ -117,14 +113,9 @@ class Variants:
         options: Options,
         is_warmup: bool,
     ) -> dict[str, Any]:
+        from tegula.compiler.serialization import encode_specialization
+
         function = self._function
-        stored = {
-            "version": SPECIALIZATION_VERSION,
-            "name": function.__qualname__,
-            "target": placement.target,
-            "signature": encode_signature(source.arguments),
-            "options": vars(options),
-        }
         key = f"{dependencies.digest}-{placement.target}-{options}"
         details = vars(options) | {
             "key": key,
@@ -135,7 +126,9 @@ class Variants:
             ],
             "target": placement.target,
             "device": placement.device,
-            "specialization_data": json.dumps(stored),
+            "specialization_data": encode_specialization(
+                function, source.arguments, placement.target, options
+            ),
             "is_warmup": is_warmup,
         }
         shown = ", ".join(f"{name}: {show_argument(each)}" for name, each in source.arguments.items())
@@ -151,20 +144,9 @@ class Variants:
         }
 
     def preload(self, data: str | bytes) -> Any:
-        function = self._function
-        try:
-            stored = json.loads(data)
-            if stored["version"] != SPECIALIZATION_VERSION:
-                raise ValueError(f"it has version {stored['version']}, not {SPECIALIZATION_VERSION}")
-            signature, options = decode_signature(stored["signature"]), Options.parse(stored["options"])
-            if stored["name"] != function.__qualname__ or list(signature) != function.arg_names:
-                raise ValueError(f"it is for {stored['name']}({', '.join(signature)})")
-            for _, leaf in leaves(signature):
-                if isinstance(leaf, Constant) and isinstance(leaf.value, Opaque):
-                    raise ValueError(f"it needs {leaf.value!r}, which no imported module holds")
-            target = str(stored["target"])
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise ArgumentError(f"{function.__name__} cannot preload this specialisation: {error}") from None
+        from tegula.compiler.serialization import decode_specialization
+
+        signature, target, options = decode_specialization(self._function, data)
         found = self.find(signature, target, options)
         return found.kernel if found else self.compile(signature, Placement(target), options, is_warmup=True)
 
