@@ -43,10 +43,23 @@ def _count(variable: str) -> int | None:
     return _read(variable, parse, "a positive whole number")
 
 
+def _check(name: str, annotation: str, value: object) -> None:
+    kind, _, optional = annotation.partition(" | ")
+    tests = {
+        "int": (isinstance(value, int) and value > 0, "a positive whole number"),
+        "bool": (not isinstance(value, str), "True or False"),
+        "str": (isinstance(value, (str, os.PathLike)), "text"),
+    }
+    is_valid, expected = tests.get(kind, (True, ""))
+    if not is_valid and not (optional and value is None):
+        raise SettingError(f"settings.{name} must be {expected}, but is {value!r}")
+
+
 class _Settings(types.ModuleType):
     def __setattr__(self, name: str, value: object) -> None:
         if name not in vars(self) and not name.startswith("_"):
             raise SettingError(f"there is no setting named {name!r}")
+        _check(name, self.__annotations__.get(name, ""), value)
         vars(self).update({name: value, "_revision": object()})
 
 
@@ -91,8 +104,8 @@ log_recompiles: bool = _flag("TEGULA_LOG_RECOMPILES")
 warn_low_occupancy: bool = _flag("TEGULA_WARN_LOW_OCCUPANCY")
 """Warns when a GPU launch has fewer programs than the device has multiprocessors."""
 
-native_dispatch: bool = not _flag("TEGULA_PYTHON_DISPATCH")
-"""Warm launches skip Python. Turn it off to step through every launch in a debugger."""
+python_dispatch: bool = _flag("TEGULA_PYTHON_DISPATCH")
+"""Runs warm launches in Python too, so that a debugger can step through them."""
 
 num_threads: int | None = _count("TEGULA_NUM_THREADS")
 """Threads of a CPU launch. By default, as many as affinity and the CPU quota allow."""

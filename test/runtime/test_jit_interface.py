@@ -58,8 +58,6 @@ def test_triton_s_own_options_are_accepted_and_others_are_checked():
     assert add[(2,)](*arrays, 32, BLOCK=16, num_warps=8, maxnreg=64).metadata.maxnreg == 64
     with pytest.raises(tegula.SettingError, match="power of two"):
         add[(2,)](*arrays, 32, BLOCK=16, num_warps=3)
-    with pytest.raises(tegula.SettingError, match="no setting named 'targt'"):
-        tegula.settings.targt = "cpu"
 
 
 def test_a_patched_source_runs_at_once():

@@ -86,7 +86,7 @@ def test_an_interrupt_stops_a_compile_or_a_launch_and_leaves_the_process_usable(
     import threading, time
     flag = np.zeros(1, np.int64)
     for grid, thinks, native in [(1, True, True), (2**31 - 1, False, True), (2**31 - 1, False, False)]:
-        tegula.settings.native_dispatch = native
+        tegula.settings.python_dispatch = not native
         slow[(1,)](flag, False)
         flag[0] = 0
         if not thinks:

@@ -121,8 +121,8 @@ struct Parameters {
 bool packSlots(const Fingerprint &fingerprint, PyObject *types, Parameters &parameters);
 
 /// `plan` is a tuple of numbers. For the CPU: entry, scratch bytes, threads. For a GPU:
-/// cuLaunchKernel, cuCtxGetCurrent, context, function, threads, shared bytes, and the grid's
-/// limits.
+/// cuLaunchKernel, cuCtxGetCurrent, context, function, threads, shared bytes, the grid's three
+/// limits, and for a kernel with tensor maps, cuTensorMapEncodeTiled and a recipe for each.
 ///
 /// This checks the grid and the current context, and makes the tensor maps.
 bool prepare(PyObject *plan, const Grid &grid, const Fingerprint &fingerprint,

@@ -134,7 +134,7 @@ class Dispatcher:
         ]
         if not all(types) or len(types) != len(binding.values) or kernel._process.launcher is None:
             return
-        if not settings.native_dispatch or _native() is None or not all(watch.holds() for watch in watches):
+        if settings.python_dispatch or _native() is None or not all(watch.holds() for watch in watches):
             return
         if found := _route(kernel._process.launcher, metadata, binding, placement):
             *route, conditions = found
@@ -151,7 +151,7 @@ class Dispatcher:
         notes: Mapping[str, Any],
         watches: Sequence[Watch],
     ) -> None:
-        if settings.native_dispatch and _native() is not None:
+        if not settings.python_dispatch and _native() is not None:
             self._remember(args, kwargs, watches, (dict(added), vars(owner), dict(notes)))
 
     def _remember(

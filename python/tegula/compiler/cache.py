@@ -6,6 +6,7 @@ Correctness rests on atomic renames and checksums alone. Locks only save duplica
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import re
 import stat
@@ -13,7 +14,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tegula import settings
 from tegula.compiler import archive
@@ -114,7 +115,10 @@ def exclusive(key: str, kind: str = "kernel") -> Iterator[None]:
     import filelock
 
     path = Path(f"{_path(key, kind)}.lock")
-    lock = filelock.FileLock(path)
+    # Where there is no flock, newer versions would lock by a file's existence, which a kill leaves behind.
+    can_be_soft = "fallback_to_soft" in inspect.signature(filelock.FileLock.__init__).parameters
+    options: dict[str, Any] = {"fallback_to_soft": False} if can_be_soft else {}
+    lock = filelock.FileLock(path, **options)
     try:
         _prepare(path.parent)
         lock.acquire(timeout=LOCK_PATIENCE_SECONDS, poll_interval=0.01)
