@@ -140,8 +140,18 @@ def test_compiling_starts_at_any_stage(stage, tmp_path):
 
 def test_tile_ir_describes_its_own_parameters(tmp_path, target):
     path = tmp_path / "alone.ttir"
-    path.write_text(multiplying(tegula.compile(add_source(), "interpret").asm["tile"]))
+    text = multiplying(tegula.compile(add_source(), "interpret").asm["tile"])
+    path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert result_of(tegula.compile(str(path), target)) == 60
+
+
+def test_a_later_stage_is_for_one_target_and_must_load(tmp_path):
+    tegula.compile(add_source()).dump(tmp_path)
+    with pytest.raises(tegula.SettingError, match="is for cpu, not cuda:sm_90"):
+        tegula.compile(tmp_path / "add_function.llvm", "cuda:sm_90")
+    (tmp_path / "add_function.object").write_bytes(b"junk")
+    with pytest.raises(tegula.LaunchError, match="cannot load the code of add_function"):
+        result_of(tegula.compile(tmp_path / "add_function.object"))
 
 
 def test_a_later_stage_needs_a_description(tmp_path):

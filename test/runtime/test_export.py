@@ -99,6 +99,8 @@ def test_a_failed_export_keeps_the_old_file(tmp_path):
         with pytest.raises(tegula.TegulaError):
             tegula.export(path, kernels, targets)
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+    with pytest.raises(tegula.BundleError, match=r"cannot write .*missing/add: No such file"):
+        tegula.export(tmp_path / "missing" / "add", add_source())
     with pytest.raises(tegula.BundleError, match="cannot read"):
         tegula.load(tmp_path / "missing")
 

@@ -56,6 +56,9 @@ def test_triton_s_own_options_are_accepted_and_others_are_checked():
     plain = add[(2,)](*arrays, 32, BLOCK=16)
     assert add[(2,)](*arrays, 32, BLOCK=16, launch_pdl=True, sanitize_overflow=False, num_warps=4) is plain
     assert add[(2,)](*arrays, 32, BLOCK=16, num_warps=8, maxnreg=64).metadata.maxnreg == 64
+    assert add[(2,)](*arrays, 32, BLOCK=16, num_warps=np.int64(4), num_stages=tl.constexpr(3)) is plain
+    with pytest.raises(tegula.SettingError, match="names to paths"):
+        add[(2,)](*arrays, 32, BLOCK=16, extern_libs="libdevice.bc")
     with pytest.raises(tegula.SettingError, match="power of two"):
         add[(2,)](*arrays, 32, BLOCK=16, num_warps=3)
 

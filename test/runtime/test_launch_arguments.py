@@ -67,6 +67,7 @@ BAD_ARGUMENTS = {
     "list": (lambda: [0.0] * 32, "is a list: pass an array"),
     "dict": (dict, "is a dict"),
     "complex number": (lambda: 1j, "is a complex"),
+    "date": (lambda: np.datetime64(5, "ns"), "is a datetime64"),
     "function": (lambda: operands, "decorate it"),
     "huge integer": (lambda: 2**64, "does not fit"),
     "swapped": (lambda: np.zeros(32, ">f4"), "byte-swapped"),

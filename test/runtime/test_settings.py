@@ -2,9 +2,9 @@ import re
 from pathlib import Path
 
 import pytest
-from runtime.support import new_add, operands, run, start, write_script
 
 import tegula
+from runtime.support import new_add, operands, run, start, write_script
 
 
 def test_the_table_lists_every_setting_with_its_variable():

@@ -102,7 +102,7 @@ CONSTANTS = [
     tl.constexpr(1),
     tl.constexpr(2),
 ]
-values = st.sampled_from([*EDGES, *OTHERS, *CONSTANTS, [1]])
+values = st.sampled_from([*EDGES, *OTHERS, *CONSTANTS, [1], {"a": 1}, {"a": 2}])
 changes = st.one_of(
     st.fixed_dictionaries({"array": views, "other": views}),
     st.fixed_dictionaries({"value": values}),

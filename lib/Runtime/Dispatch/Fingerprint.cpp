@@ -80,6 +80,9 @@ bool Fingerprint::addConstant(PyObject *value, int depth) {
     for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(items); ++index)
       if (!addConstant(PyTuple_GET_ITEM(items, index), depth + 1))
         return false;
+  } else if (PyDict_CheckExact(value)) {
+    pin(&PyDict_Type);
+    return addConstant(keeper.take(PyDict_Items(value)), depth + 1);
   } else if (value == Py_None || PyBool_Check(value)) {
     pin(value);
   } else if (PyObject_TypeCheck(value, known.constexprType)) {

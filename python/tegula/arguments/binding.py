@@ -105,7 +105,7 @@ def is_large(buffer: Buffer) -> bool:
 
 def as_value(value: Any) -> Value:
     """A number as Python's own, and an array as a `Buffer`."""
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic) and value.dtype.kind not in "mM":
         value = value.item()
     if isinstance(value, (int, float)):
         return value

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import numbers
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from tegula.errors import SettingError
+from tegula.language.constants import unwrap
 
 # Triton's options that tune or describe its own compiler. None changes a defined result.
 IGNORED_OPTIONS = frozenset(
@@ -49,10 +52,13 @@ class Options:
         known = [option.name for option in dataclasses.fields(cls)]
         if unknown := [name for name in given if name not in OPTION_NAMES]:
             raise SettingError(f"unknown option {unknown[0]!r}: the options are {', '.join(known)}")
-        chosen = {name: value for name, value in given.items() if value is not None and name in known}
+        plain = {name: unwrap(value) for name, value in given.items() if name in known}
+        chosen = {name: value for name, value in plain.items() if value is not None}
         for name, lowest in (("num_warps", 1), ("num_stages", 0), ("num_ctas", 1), ("maxnreg", 1)):
-            if not isinstance(value := chosen.get(name, lowest), int) or value < lowest:
+            if not isinstance(value := chosen.get(name, lowest), numbers.Integral) or int(value) < lowest:
                 raise SettingError(f"{name} must be an integer of at least {lowest}, but is {value!r}")
+            if name in chosen:
+                chosen[name] = int(value)
         if (warps := chosen.get("num_warps", 1)) & (warps - 1):
             raise SettingError(f"num_warps must be a power of two, but is {warps}")
         precisions = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
@@ -64,10 +70,13 @@ class Options:
             chosen[name] = bool(chosen[name])
         for name in chosen.keys() & {"ptx_options", "ir_override"}:
             chosen[name] = str(chosen[name])
-        libraries = tuple(
-            sorted((name, str(path)) for name, path in dict(chosen.get("extern_libs", ())).items())
-        )
-        chosen["extern_libs"] = libraries
+        try:
+            paths = dict(chosen.get("extern_libs", ()))
+            libraries = tuple(sorted((str(name), os.fspath(path)) for name, path in paths.items()))
+        except (TypeError, ValueError):
+            raise SettingError(
+                f"extern_libs must map names to paths, but is {chosen['extern_libs']!r}"
+            ) from None
         return cls(**chosen)
 
 

@@ -39,11 +39,14 @@ def export(
             raise BundleError(f"two different kernels are named {function_name(kernel)}")
 
     file = Path(path)
-    if file.suffix == ".h":
-        from tegula.compiler.c_export import write_c
+    try:
+        if file.suffix == ".h":
+            from tegula.compiler.c_export import write_c
 
-        return write_c(file, compiled)
-    write_bundle(file, compiled)
+            return write_c(file, compiled)
+        write_bundle(file, compiled)
+    except OSError as error:
+        raise BundleError(f"cannot write {file}: {error.strerror}") from None
     return [file]
 
 

@@ -36,7 +36,7 @@ def stage_of(path: Path) -> str:
 
 def read_stage(path: Path) -> str | bytes:
     try:
-        return path.read_bytes() if stage_of(path) in _BINARY_STAGES else path.read_text(encoding="utf-8")
+        return path.read_bytes() if stage_of(path) in _BINARY_STAGES else path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise CompilationError(f"cannot read the IR in {path}: {error}") from None
 

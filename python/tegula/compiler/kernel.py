@@ -19,7 +19,7 @@ from tegula.backends import backend_for
 from tegula.backends.interface import OPTION_NAMES, Backend, Buffer, Grid, Launcher, Metadata, Options
 from tegula.compiler import ir_files
 from tegula.compiler.introspection import Introspection
-from tegula.errors import ArgumentError
+from tegula.errors import ArgumentError, LaunchError, TegulaError
 from tegula.frontend.signature import BOUNDS, Constant, Signature, runtime_arguments
 
 UNBOUNDED = (-(2**62), 2**62)
@@ -117,7 +117,12 @@ class CompiledKernel(Introspection):
         process = self._process
         if process.launcher is None:
             hooks.before_load(None, None, self.name, self.asm, self.hash)
-            loaded = self._backend.load(self.metadata, self.asm)
+            try:
+                loaded = self._backend.load(self.metadata, self.asm)
+            except RuntimeError as error:
+                if isinstance(error, TegulaError):
+                    raise
+                raise LaunchError(f"cannot load the code of {self.name}: {error}") from error
             # Another thread may have loaded it meanwhile, and warm launches may already point into its code.
             process.launcher = process.launcher or loaded
             if hooks.after_load:

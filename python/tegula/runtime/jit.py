@@ -7,7 +7,7 @@ import functools
 import textwrap
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from tegula import settings
 from tegula.arguments.adapters import MockTensor
@@ -28,10 +28,11 @@ from tegula.runtime.variants import Variants
 if TYPE_CHECKING:
     from tegula.compiler import CompiledKernel
 
+_Function = TypeVar("_Function")
 _DEFAULT_OPTIONS = Options()
 
 
-class JITFunction(SourceFunction, KernelInterface[Any]):
+class JITFunction(SourceFunction, KernelInterface[_Function]):
     """A kernel. `kernel[grid](*args)` compiles it for those arguments if need be, and launches it.
 
     `repr(specialization)` names each variant, and `launch_metadata(grid, metadata, arguments)` adds to
@@ -54,8 +55,8 @@ class JITFunction(SourceFunction, KernelInterface[Any]):
         super().__init__(fn)
         self.module = self.fn.__module__
         self.version = version
-        self.do_not_specialize = list(do_not_specialize or ())
-        self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
+        self.do_not_specialize = _as_list(do_not_specialize)
+        self.do_not_specialize_on_alignment = _as_list(do_not_specialize_on_alignment)
         self.debug = debug
         self.noinline = noinline
         self._repr = repr
@@ -94,8 +95,10 @@ class JITFunction(SourceFunction, KernelInterface[Any]):
 
         return pickle.loads, (dumps(self),)
 
-    def __deepcopy__(self, memo: Any) -> JITFunction:
+    def __deepcopy__(self, memo: Any = None) -> JITFunction:
         return self  # As for any function.
+
+    __copy__ = __deepcopy__
 
     def repr(self, specialization: Any) -> str:
         return self.__name__ if self._repr is None else self._repr(specialization)
@@ -243,6 +246,10 @@ class JITFunction(SourceFunction, KernelInterface[Any]):
         """Forgets the variants in memory. The disk cache keeps them."""
         self._dispatcher.forget()
         self._kernels.clear()
+
+
+def _as_list(chosen: Iterable[int | str] | None) -> list[int | str]:
+    return [chosen] if isinstance(chosen, (int, str)) else list(chosen or ())
 
 
 def _for_each_variant(name: str) -> None:
