@@ -201,7 +201,7 @@ def _route(launcher: Any, metadata: Metadata, binding: Binding, placement: Place
         return None
     devices = {buffer.device for _, buffer in binding.buffers()}
     is_resident = None not in devices if devices else settings.target is None
-    if not is_resident or (plan := launcher.native(placement.device, encodes_tensor_maps=True)) is None:
+    if not is_resident or (plan := launcher.native(placement.device)) is None:
         return None
     from tegula.cuda import driver, streams
 
@@ -213,13 +213,13 @@ def _route(launcher: Any, metadata: Metadata, binding: Binding, placement: Place
 
 def _flatten(recipe: Mapping[str, Any]) -> tuple[int, ...]:
     """A tensor map's recipe as numbers, in the order in which `Launch.cpp` reads them."""
-    from tegula.backends.nvidia.descriptors import ELEMENTS
+    from tegula.backends.nvidia.descriptors import _ELEMENTS
     from tegula.cuda import driver
 
     def source(number: Any) -> tuple[int, int]:
         return (0, number) if isinstance(number, int) else (1, number["parameter"])
 
-    element, size = ELEMENTS[recipe["element"]]
+    element, size = _ELEMENTS[recipe["element"]]
     kind = int(getattr(driver.api().CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"))
     swizzle = (0, 32, 64, 128).index(recipe["swizzle"])
     numbers = [kind, size, swizzle, recipe["fill"] == "nan", len(recipe["box"]), 1, recipe["base"]]

@@ -77,6 +77,7 @@ class Options:
             raise SettingError(
                 f"extern_libs must map names to paths, but is {chosen['extern_libs']!r}"
             ) from None
+        chosen["extern_libs"] = libraries
         return cls(**chosen)
 
 

@@ -54,7 +54,7 @@ class Request:
         self.backend = backend_for(target or (described and described.target) or settings.target or "cpu")
         if described and source.ext != "tile" and described.target != self.backend.target:
             raise SettingError(
-                f"the {source.ext} stage of {source.name} is for {described.target}, not {self.backend.target}"
+                f"{source.name}.{source.ext} is for {described.target}, not {self.backend.target}"
             )
         given = vars(options) if isinstance(options, Options) else options or {}
         inherited = vars(described.options) | {"ir_override": None} if described else {}
