@@ -1,5 +1,6 @@
 """The CPU's exact elementwise operations agree with the interpreter, bit for bit, at every width."""
 
+import ctypes.util
 import itertools
 import re
 
@@ -9,6 +10,7 @@ import pytest
 from cpu.lane_harness import Case, compile_cases, load_cases
 from tegula.backends.cpu.machine import find_machine
 from tegula.backends.interpreter.values import numpy_type
+from tegula.language.extra.catalogue import BY_SYMBOL
 
 INTEGERS = ["i8", "i16", "i32", "i64"]
 FLOATS = ["f16", "bf16", "f32", "f64"]
@@ -97,5 +99,17 @@ def test_results_are_the_interpreters(level, lanes, expectations):
 @pytest.mark.slow
 @pytest.mark.parametrize("level", ["sse4", "neon"])
 def test_objects_need_no_compiler_runtime(level):
-    assembly = compile_cases(CASES, find_machine(level), 4, assembly=True).decode()
-    assert set(re.findall(r"^\t(?:callq|bl)\t(\w+)", assembly, re.MULTILINE)) == {"fmod", "fmodf"}
+    calls = [
+        Case(
+            "tile.libcall",
+            [t.replace("u", "i") for t in f.parameters],
+            f.result.replace("u", "i"),
+            symbol=f.symbol,
+        )
+        for f in BY_SYMBOL.values()
+    ]
+    assembly = compile_cases(CASES + calls, find_machine(level), 4, assembly=True).decode()
+    called = set(re.findall(r"^\t(?:callq|jmp|bl|b)\t(\w+)(?:@PLT)?(?:\s|$)", assembly, re.MULTILINE))
+    libm = ctypes.CDLL(ctypes.util.find_library("m"))
+    assert "lgamma" in called
+    assert not [name for name in called if not hasattr(libm, name)]

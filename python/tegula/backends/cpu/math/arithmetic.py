@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tegula import ir
 from tegula.backends.cpu.math import avx512
-from tegula.backends.cpu.math.lanes import Lanes, branch, where
+from tegula.backends.cpu.math.lanes import Lanes, branch, call_libm, libm_where, where
 
 
 def _quotient(a: Lanes, b: Lanes, signed: bool) -> Lanes:
@@ -39,6 +39,18 @@ def divide(a: Lanes, b: Lanes, signed: bool, remainder: bool, divisor: int | Non
     b = where(traps, 1, b)
     quotient = _quotient(a, b, signed)
     return a - quotient * b if remainder else where(by_zero, 0, quotient)
+
+
+def fmod(a: Lanes, b: Lanes) -> Lanes:
+    if a.width == 64:
+        return call_libm("fmod", a, b)
+    # For a quotient under 2**28, fp64 truncates it correctly and holds its product with `b` exactly.
+    wide_a, wide_b = a.to("f64"), b.to("f64")
+    quotient = (wide_a / wide_b).intrinsic("trunc")
+    rest = (wide_a - quotient * wide_b).to("f32").with_sign_of(a)
+    # Infinities and zero divisors give NaN by themselves, which is right unless only `b` is infinite.
+    hard = (abs(quotient) >= 2.0**28) & b.compare("one", 0)
+    return libm_where(hard, "fmod", [a, b], where(abs(a) < abs(b), a, rest))
 
 
 def shift(op: str, x: Lanes, places: Lanes) -> Lanes:

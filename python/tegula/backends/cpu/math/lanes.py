@@ -295,6 +295,15 @@ def outlined(name: str, body: Callable[..., Lanes], *operands: Lanes, result: st
     return first.emitter.call(symbol, operands, result or first.element, body)
 
 
+def libm_where(hard: Lanes, name: str, operands: Sequence[Lanes], otherwise: Lanes) -> Lanes:
+    """The C library's result in the rare `hard` lanes. A vector with none pays for one branch."""
+
+    def slowly() -> Lanes:
+        return where(hard, outlined(name, functools.partial(call_libm, name), *operands), otherwise)
+
+    return branch(hard.any().intrinsic("expect", 0), slowly, lambda: otherwise)
+
+
 def in_fp64(function: Callable[..., Lanes]) -> Callable[..., Lanes]:
     def apply(*operands: Lanes) -> Lanes:
         element = next(operand.element for operand in operands if operand.is_float)

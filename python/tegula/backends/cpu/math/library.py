@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from tegula import ir
 from tegula.backends.cpu.math import exponentials, logarithms, special, trigonometry
-from tegula.backends.cpu.math.arithmetic import high_product
+from tegula.backends.cpu.math.arithmetic import fmod, high_product
 from tegula.backends.cpu.math.conversions import float_to_integer
 from tegula.backends.cpu.math.lanes import Lanes, call_libm, in_fp64, lane_by_lane, outlined, where
 from tegula.errors import CompilationError
@@ -76,7 +76,7 @@ _INLINE = {
 OPERATIONS: dict[str, _Body] = {
     **{name: getattr(module, name) for module, names in _INLINE.items() for name in names.split()},
     **{name: _intrinsic(name) for name in ("ceil", "copysign", "floor", "fma", "round", "sqrt", "trunc")},
-    **{name: _libm(name) for name in ("fmod", "logb", "nextafter", "remainder")},
+    **{name: _libm(name) for name in ("logb", "nextafter", "remainder")},
     **{name: in_fp64(_libm(name)) for name in ("cbrt", "j0", "j1", "lgamma", "tgamma", "y0", "y1")},
     **{name: _long(name, getattr(special, name)) for name in ("erfcinv", "erfinv", "normcdfinv")},
     **dict.fromkeys(("hypot", "norm3d", "norm4d"), _norm),
@@ -95,6 +95,7 @@ OPERATIONS: dict[str, _Body] = {
     "double2loint": lambda x: x.bits().to("i32"),
     "fdim": lambda x, y: where(x <= y, 0.0, x - y),
     "ffs": lambda x: where(x.equals(0), 0, _count_zeros("cttz", x) + 1),
+    "fmod": fmod,
     "hiloint2double": lambda high, low: (high.to("i64") << 32 | low.to("i64", signed=False)).as_float(),
     "ilogb": lambda x: float_to_integer(where(x.is_nan(), -math.inf, call_libm("logb", x)), "i32", True),
     "isfinite": lambda x: (abs(x) < math.inf).to("i32", signed=False),

@@ -6,7 +6,7 @@ import math
 from fractions import Fraction
 
 from tegula.backends.cpu.math.coefficients import ATAN, SIN
-from tegula.backends.cpu.math.lanes import Lanes, branch, call_libm, multiply_add, outlined, polynomial, where
+from tegula.backends.cpu.math.lanes import Lanes, libm_where, multiply_add, polynomial, where
 from tegula.backends.cpu.math.logarithms import is_odd
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459")
@@ -52,12 +52,7 @@ def _wave(size: Lanes, cosine: bool) -> Lanes:
 
 def _or_libm(name: str, x: Lanes, moderate: Lanes) -> Lanes:
     """Huge angles need hundreds of bits of pi, which the C library has."""
-    huge = abs(x) > _LARGEST_REDUCED
-
-    def slowly() -> Lanes:
-        return where(huge, outlined(name, lambda angle: call_libm(name, angle), x), moderate)
-
-    return branch(huge.any().intrinsic("expect", 0), slowly, lambda: moderate)
+    return libm_where(abs(x) > _LARGEST_REDUCED, name, [x], moderate)
 
 
 def sin(x: Lanes) -> Lanes:
