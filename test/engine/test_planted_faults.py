@@ -27,7 +27,7 @@ FENCE = "fence.proxy.async;"
 PRODUCT = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16"
 WGMMA = f"""
     shl.b32 %r4, %r0, 4; add.u32 %r4, %r4, %r2; st.shared.v4.b32 [%r4], {{0, 0, 0, 0}}; {FENCE} bar.sync 0;
-    mov.b64 %d2, 0x1000080040; wgmma.fence.sync.aligned;
+    mov.b64 %d2, 0x800080040; wgmma.fence.sync.aligned;
     {PRODUCT} {{%r8, %r9, %r10, %r11}}, {{%r12, %r13, %r14, %r15}}, %d2, 0, 1, 1, 0;
     wgmma.commit_group.sync.aligned; mov.b32 %r16, %r8; add.u32 %r17, %r12, 1;
     wgmma.wait_group.sync.aligned 0; st.global.b32 [%d1], %r16;
@@ -202,6 +202,15 @@ CASES = [
     ),
     case("exemption: accumulator copied", WGMMA, "aligned 0", "aligned 1", "wgmma accumulator", threads=128),
     case("wgmma input register", WGMMA, "%r17, %r12", "%r12, %r17", "wgmma input register", threads=128),
+    case(
+        "wgmma fence after the accumulator changes",
+        f"{WGMMA} add.f32 %r8, %r8, %r8; wgmma.fence.aligned.sync;"
+        f"{PRODUCT} {{%r8, %r9, %r10, %r11}}, %d2, %d2, 1, 1, 1, 0, 0;",
+        "wgmma.fence.aligned.sync;",
+        "",
+        "missing wgmma.fence",
+        threads=128,
+    ),
     case("wgmma fence", WGMMA, "wgmma.fence.sync.aligned;", "", "missing wgmma.fence", threads=128),
     case(
         "barrier skipped by lanes",
@@ -360,3 +369,14 @@ def test_an_edit_to_tritons_ptx_is_reported(make, old, new, report):
     kernel(1, *arguments)
     with pytest.raises(Reported, match=rf"(?s)({report}).*triton_kernels\.py:\d+"):
         kernel.edited(re.sub(old, new, kernel.ptx))(1, *arguments)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_deleting_any_one_barrier_is_reported(arch):
+    """With one stage and two warpgroups, every barrier orders something."""
+    kernel, arguments = matmul_case(arch, num_stages=1, num_warps=8)
+    barriers = list(re.finditer(r"bar\.sync\s+0;", kernel.ptx))
+    assert len(barriers) >= 3
+    for barrier in barriers:
+        with pytest.raises(Reported, match=r"race|unwritten|before the wait"):
+            kernel.edited(kernel.ptx[: barrier.start()] + kernel.ptx[barrier.end() :])(1, *arguments)

@@ -98,6 +98,7 @@ void Warp::start(Program &owner, unsigned number) {
   wgmma.actor = wgmma.issued = wgmma.completed = 0;
   wgmma.groups.clear();
   wgmmaFenced = false;
+  wgmmaTouched = true;
   wgmmaUses.clear();
 }
 
@@ -179,7 +180,7 @@ void Warp::runPath(Path path) {
     if (collective && !converge(path, mask))
       break;
     ++tallies[path.pc++].executed;
-    if (wgmma.completed != wgmma.issued)
+    if (wgmma.completed != wgmma.issued || !wgmmaTouched)
       checkWgmmaRegisters(mask);
     if (instruction.flow == Flow::Next) {
       instruction.run(*this, instruction, mask);
@@ -331,6 +332,7 @@ void Warp::checkWgmmaRegisters(Mask mask) {
   }
   for (Operand operand : operands) {
     uint32_t use = useOf(operand);
+    wgmmaTouched |= use & 1 || (use && operand.written);
     if (use / 2 > wgmma.completed && (use & 1 || operand.written))
       fault(
           Fault::Kind::Hazard, firstLane(mask),

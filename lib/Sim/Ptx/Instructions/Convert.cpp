@@ -117,8 +117,24 @@ void decodeFloatToFloat(Decoder &d, bool rounded) {
     setPerLane(d, [](I in, U a) { return floatToFloat(in, a); });
 }
 
+/// Two integers, saturated, go below what the third operand holds.
+void decodePack(Decoder &d) {
+  d.expect("sat");
+  d->type = d.takeType({U8, S8, U16, S16});
+  d.uniform(d.takeType({S32}), 2);
+  if (bytesOf(d->type) == 1)
+    d.source(d.takeType({B32}));
+  setPerLane(d, [](I in, U a, U b, U c) {
+    unsigned bits = bitsOf(in.type);
+    auto narrow = [&](U value) { return clampInteger(int32_t(value), in.type) & lowBits(bits); };
+    return (c << bits | narrow(a)) << bits | narrow(b);
+  });
+}
+
 void decodeConvert(Decoder &d) {
   d->kind = Class::Convert;
+  if (d.take("pack"))
+    return decodePack(d);
   Type to = d->type = d.takeType(), from = d->sourceType = d.takeType();
   d.check((isInteger(to) || isFloat(to)) && (isInteger(from) || isFloat(from)) && from != TF32,
           "these types cannot be converted");

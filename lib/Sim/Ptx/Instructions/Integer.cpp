@@ -54,7 +54,30 @@ bool decodeCarry(Decoder &d, uint32_t mode) {
   return true;
 }
 
+/// add, min and max on two 16-bit integers at once.
+bool decodePacked(Decoder &d) {
+  int sign = d.name.starts_with("sub") || d.name == "addc" ? -1 : d.choose({"u16x2", "s16x2"});
+  if (sign < 0)
+    return false;
+  d.require(90);
+  d.uniform(B32, 2);
+  d->type = sign ? S16 : U16;
+  d->mode = d.name == "add" ? 0 : d.name == "min" ? 1 : 2;
+  d->relu = sign && d->mode && d.take("relu");
+  setPerLane(d, [](I in, U a, U b) {
+    auto half = [&](U first, U second) -> U {
+      int64_t x = extend(first, in.type), y = extend(second, in.type);
+      int64_t value = in.mode == 0 ? x + y : in.mode == 1 ? std::min(x, y) : std::max(x, y);
+      return in.relu && value < 0 ? 0 : value & 0xffff;
+    };
+    return half(a, b) | half(a >> 16, b >> 16) << 16;
+  });
+  return true;
+}
+
 void decodeAdd(Decoder &d) {
+  if (decodePacked(d))
+    return;
   if (isFloat(d.peekType()))
     return decodeFloatArithmetic(d);
   Type type = takeInteger(d);
@@ -138,6 +161,8 @@ void decodeSign(Decoder &d) {
 }
 
 void decodeExtreme(Decoder &d) {
+  if (decodePacked(d))
+    return;
   if (isFloat(d.peekType()))
     return decodeFloatArithmetic(d);
   d.uniform(takeInteger(d), 2);

@@ -68,10 +68,14 @@ void runTransaction(Warp &warp, I in, Mask mask) {
 }
 
 void runTest(Warp &warp, I in, Mask mask) {
-  const Mbarrier *joined = nullptr;
-  U failed = 0;
+  const Mbarrier *found = nullptr, *joined = nullptr;
+  U failed = 0, foundAt = 0;
   for (unsigned lane : Lanes{mask}) {
-    Mbarrier &barrier = findMbarrier(warp, lane, in.space, &in.operands[1]);
+    // Lanes nearly always wait together, and checking the first and the last stands for them all.
+    U address = warp.addressAt(&in.operands[1], lane);
+    if (std::exchange(foundAt, address) != address || !found || mask >> lane == 1)
+      found = &findMbarrier(warp, lane, in.space, &in.operands[1]);
+    const Mbarrier &barrier = *found;
     // Hardware keeps one bit of the phase, whether it is given a parity or a state.
     bool done = (barrier.phase ^ warp.get(in.operands[3], lane)) & 1;
     if (done && std::exchange(joined, &barrier) != &barrier)

@@ -132,8 +132,12 @@ void runWgmma(Warp &warp, I in, Mask mask) {
   if (mask != kAllLanes || first + kGroupWarps > warps.size())
     warp.fault(Fault::Kind::IllegalInstruction, firstLane(mask),
                "wgmma needs all 128 threads of a warpgroup");
-  if (!warp.wgmmaFenced)
-    warp.fault(Fault::Kind::Hazard, 0, "missing wgmma.fence before the first wgmma");
+  // Compilers move arithmetic across the fence, so it may stand anywhere since the last wgmma.
+  if (!warp.wgmmaFenced && warp.wgmmaTouched)
+    warp.fault(Fault::Kind::Hazard, 0,
+               "missing wgmma.fence: one must come before the first wgmma, and after other "
+               "instructions use its registers");
+  warp.wgmmaFenced = warp.wgmmaTouched = false;
   warp.state = Warp::AtWgmma;
   std::span<Warp> group(&warps[first], kGroupWarps);
   for (const Warp &other : group)
