@@ -67,6 +67,8 @@ class Generator:
             *(Index(k, v, v) for k, v in self.scalars.items()),
         ]
         self.scratch_dtype = self.pick(DTYPES[1:])
+        self.misalignment = self.pick([0, 0, 0, 1])
+        self.scalars["stride"] = self.pick([16, 32, 32, 24, 17])
         self.variables, self.pointers, self.lines = [], [], []
         self.names = self.depth = self.loops = self.written = self.advances = 0
 
@@ -506,6 +508,57 @@ class Generator:
                 counter=Index(i, -reach, reach),
             )
 
+    def matrix(self, dtype, shape, k_axis, step):
+        """Sets up an operand of `accumulate`. Returns its load, and the statement that moves it on."""
+        if transposed := self.chance(0.3):
+            shape, k_axis = shape[::-1], 1 - k_axis
+        p, base, k = self.name("p"), f"w_{dtype} - {REACH // 2}", shape[k_axis]
+        move = [step if axis == k_axis else "0" for axis in (0, 1)]
+        kind, wrap = (
+            self.pick(["tile", "tile", "tile", "block", "descriptor"]),
+            self.pick(["", "", "", " % n"]),
+        )
+        if kind == "descriptor" and not self.misalignment:
+            self.emit(
+                f"{p} = tl.make_tensor_descriptor({base}, [{self.pick(['n', 100])}, 56], [64, 1], {shape})"
+            )
+            load, advance = f"{p}.load([{', '.join(f'{each} * {k}' for each in move)}])", "pass"
+        elif kind == "block":
+            self.emit(f"{p} = tl.make_block_ptr({base}, (n, 112), (stride, 1), (0, 0), {shape}, (1, 0))")
+            load = f"tl.load({p}, boundary_check={self.pick([(), (0,), (0, 1)])})"
+            advance = f"{p} = tl.advance({p}, {(k, 0) if k_axis == 0 else (0, k)})"
+        else:
+            rows, columns = f"(tl.arange(0, {shape[0]}){wrap})[:, None]", f"tl.arange(0, {shape[1]})[None, :]"
+            self.emit(f"{p} = {base} + {rows} * stride + {columns}")
+            edge = f"{(rows, columns)[k_axis]} < {self.pick(['n', 80, 50])} - {step} * {k}"
+            mask = self.pick([None, edge, edge, f"({edge}) & ({(columns, rows)[k_axis]} < n)"])
+            load = f"tl.load({p}, {mask}, {self.pick([0, 0, 0, 1]) if mask else None})"
+            advance = f"{p} += {k}{' * stride' * (k_axis == 0)}"
+        load = self.pick([load] * 5 + [f"({load} + 1)", f"{load}.to(tl.int32).to(tl.{dtype})"])
+        return load + ".T" * transposed, advance
+
+    def accumulate(self):
+        """The loop of a matrix product or of attention, which back ends treat specially."""
+        m, n = (self.pick([16, 32, 64, 64, 64, 128, 24, 48]) for _ in range(2))
+        k, n, i = self.pick([16, 32, 32, 64, 24]), min(n, 4096 // m), self.name("i")
+        dtype = self.pick(["float16", "float16", "bfloat16", "float32", "int8", "float8e4nv"])
+        total = Variable(self.name("v"), "int32" if dtype == "int8" else "float32", (m, n))
+        (a, move_a), (b, move_b) = self.matrix(dtype, (m, k), 1, i), self.matrix(dtype, (k, n), 0, i)
+        v, peak = total.name, Variable(self.name("v"), total.dtype, (m,))
+        self.emit(f"{v} = tl.zeros({(m, n)}, tl.{total.dtype})")
+        self.emit(f"{peak.name} = tl.zeros({(m,)}, tl.{total.dtype})")
+        self.emit(f"for {i} in range({self.pick([MAX_TRIPS, 1, 'n % 5', 'pid + 1', 'a % 5'])}):")
+        extras = [f"{peak.name} = tl.maximum({peak.name}, tl.max({v}, 1))", f"{v} -= tl.min({v}, 0)[None, :]"]
+        extras += [f"if {i} == pid: {v} *= 2", f"tl.store(m0 + tl.arange(0, {m}), tl.sum({v}, 1) > 0)"]
+        steps = [self.pick([f"{v} = tl.dot({a}, {b}, {v})", f"{v} += tl.dot({a}, {b})"])]
+        if self.chance(0.25) and dtype != "float8e4nv":
+            scores = f"tl.dot({a}, tl.load(cells(w_{dtype}, {(k, k)})))"
+            steps = [f"{v} += tl.dot(tl.where({scores} > 0, 1, -2).to(tl.{dtype}), {b})"]
+        for line in [*steps, *self.random.sample(extras, self.pick([0, 0, 1, 2])), move_a, move_b]:
+            self.emit("    " + line)
+        self.output(total)
+        self.variables += [peak, total] if m * n <= MAX_ELEMENTS else [peak]
+
     def statement(self):
         kinds = (
             [self.define] * 3 + [self.update, self.store, self.store] + [self.advance] * 2 * bool(self.loops)
@@ -513,8 +566,9 @@ class Generator:
         self.pick(kinds + [self.branch, self.loop, self.loop] * (self.depth < 2))()
 
     def program(self):
-        self.define()
-        for _ in range(self.between(1, 4)):
+        has_product = self.chance(0.2)
+        (self.accumulate if has_product else self.define)()
+        for _ in range(self.between(0, 1) if has_product else self.between(1, 4)):
             self.statement()
         for variable in self.variables:
             if variable is self.variables[-1] or self.chance(0.7):
@@ -531,7 +585,7 @@ class Generator:
             self.programs,
             self.scratch_dtype,
             shift,
-            self.pick([0, 0, 0, 1]),
+            self.misalignment,
             options,
         )
 

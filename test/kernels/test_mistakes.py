@@ -105,6 +105,26 @@ def test_each_mistake_is_named_and_underlined(statement, underlined, message):
     assert span.text[span.start : span.end] == (underlined or statement)
 
 
+@pytest.mark.parametrize(
+    ("text", "constraints", "message"),
+    [
+        ("mov.b32 $0, $1;", "=r", "1 outputs and then 1 inputs"),
+        ("mov.b32 $0, $1;", "=r,{r1}", "cannot read the constraints"),
+        ("mov.b32 $0, $1;", "=r,&r", "cannot read the constraints"),
+        ("mov.b32 $0, $1;", "=r,~{memory},r", "cannot read the constraints"),
+        ("mov.b32 $0, $2;", "=r,r", "has only 2 operands"),
+        ("mov.b32 $0, $1;", "=r,n", "needs a constant argument"),
+        ("mov.b32 $0, $1;", "=r,3", "an output that does not exist"),
+        ("mov.b32 $0, $x;", "=r,r", "a `$` that is no operand"),
+        ("mov.b32 $0, ${1:z};", "=r,r", "a `$` that is no operand"),
+    ],
+)
+def test_assembly_that_llvm_would_abort_on(text, constraints, message):
+    with pytest.raises(tegula.CompilationError) as caught:
+        compile_body(f"tl.inline_asm_elementwise({text!r}, {constraints!r}, [i], tl.int32, True, 1)")
+    assert message in caught.value.message
+
+
 def test_must_use_result():
     checked = tegula.must_use_result("keep it")(kernel_of("n", "return n"))
     with pytest.raises(tegula.CompilationError, match="result of kernel is not used: keep it"):

@@ -179,6 +179,11 @@ def test_fp8_arithmetic_rounds_each_result(target, rng, name):
     check(expected | {"a < b": x < y, "tl.where(a > 1, a, b)": np.where(x > 1, a, b)}, {"a": a, "b": b})
 
 
+def test_the_sign_of_an_fp8_infinity(target):
+    x = np.array([np.inf, -np.inf, -2], NUMPY_TYPES["float8e5"])
+    check({"-x": -x, "tl.abs(x)": abs(x)}, {"x": x})
+
+
 def test_mixed_types_and_literals(target, rng):
     names = {
         "i": "int8",

@@ -121,6 +121,7 @@ def test_sorting(target, rng, shape, name):
         "tl.sort(x, 0)": np.sort(wide, 0).astype(x.dtype),
         "tl.topk(x, 3)": rising[:, :-4:-1],
         "tl.topk(x, 4, descending=False)": rising[:, :4],
+        f"tl.topk(x, {shape[1] - 1})": rising[:, :0:-1],
         "tl.bitonic_merge(hill)": rising.astype(x.dtype),
     }
     check(expected, {"x": x, "hill": np.hstack([rising[:, ::2], rising[:, 1::2][:, ::-1]]).astype(x.dtype)})

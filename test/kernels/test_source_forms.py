@@ -1,5 +1,6 @@
 """Where a kernel's text can come from, and how it can be spelled."""
 
+import ast
 import functools
 import importlib.util
 
@@ -69,7 +70,9 @@ def test_spellings_of_a_file(tmp_path, form):
     assert [result_of(module.make(step)) for step in (2, 3)] == [42, 43]
 
 
-@pytest.mark.parametrize("edited", [MODULE.replace("40", "70"), "\n\n\n" + MODULE, "def (", None])
+@pytest.mark.parametrize(
+    "edited", [MODULE.replace("40", "70"), MODULE.replace("+", "-"), "\n\n\n" + MODULE, "def (", None]
+)
 def test_editing_a_file_does_not_change_its_loaded_kernels(tmp_path, edited):
     path = tmp_path / "edited.py"
     module = load(path, MODULE.encode())
@@ -93,6 +96,14 @@ def test_a_reloaded_file_gives_the_new_kernel(tmp_path):
 def test_a_notebook_cell_that_is_run_again():
     cell = "@tegula.jit\ndef kernel(out): tl.store(out, {})"
     assert [result_of(define(cell.format(n))["kernel"]) for n in (1, 2)] == [1, 2]
+
+
+def test_a_cell_that_is_saved_to_a_file_and_compiled_statement_by_statement(tmp_path):
+    path, namespace = tmp_path / "cell.py", {}
+    path.write_text(MODULE)
+    for statement in ast.parse(MODULE).body:
+        exec(compile(ast.Module([statement], []), str(path), "exec"), namespace)
+    assert result_of(namespace["make"](2)) == 42
 
 
 def test_a_kernel_with_no_source():

@@ -153,12 +153,14 @@ def test_values_widen_in_loops_and_branches(target, n):
             acc += x
             wide *= i.to(tl.int64) + 2**20
             grid = grid + x[:, None]
+        half = x.to(tl.float16) if n > 0 else tl.full((), 2.0**40, tl.bfloat16)
         chosen = 1
         if n > 0:
             chosen = x.to(tl.float16)
     """
     expected = {
         "acc": n * X,
+        "half": X if n else np.full(6, 2**40, np.float32),
         "wide": np.prod(np.arange(n) + 2**20, dtype=np.int64),
         "grid": X + n * X[:, None],
         "chosen": (X if n else np.ones(6)).astype(np.float16),

@@ -10,7 +10,7 @@ from tegula.errors import CompilationError
 from tegula.ir import Value
 from tegula.language.casts import convert, filled, type_of
 from tegula.language.constants import rebuild_sequence
-from tegula.language.dtypes import dtype
+from tegula.language.dtypes import bfloat16, dtype, float16, float32
 from tegula.language.promotion import common_type
 from tegula.language.shapes import broadcast_to, common_shape
 from tegula.language.tiles import Composite, Shape, describe, tensor, value_type
@@ -93,7 +93,9 @@ def join(a: Form, b: Form) -> Form:
         for form in (a, b)
     )
     if isinstance(x, Slot) and isinstance(y, Slot):
-        return Slot(common_type(x.dtype, y.dtype), common_shape(x.shape, y.shape))
+        # Neither half-precision type holds the other's values.
+        element = float32 if {x.dtype, y.dtype} == {float16, bfloat16} else common_type(x.dtype, y.dtype)
+        return Slot(element, common_shape(x.shape, y.shape))
     raise CompilationError(f"it is {_describe(a)} on one path and {_describe(b)} on another")
 
 

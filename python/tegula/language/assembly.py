@@ -28,10 +28,11 @@ def _registers(element: DType, pack: int) -> int:
     return -(-pack // max(1, 32 // element.primitive_bitwidth))
 
 
-def _check_operands(asm: str, constraints: str, outputs: int, inputs: int) -> None:
+def _check_operands(asm: str, constraints: str, outputs: int, constants: list[bool]) -> None:
     """LLVM aborts on assembly whose operands do not add up."""
-    given = [each.strip() for each in constraints.split(",") if not each.strip().startswith("~{")]
-    if not all(re.fullmatch(r"=?&?[bchrlfdnq]|\d+", each) for each in given):
+    inputs = len(constants)
+    given = re.sub(r"(,~\{\w+\})*$", "", constraints, count=1).split(",")
+    if not all(re.fullmatch(r"(=&?)?[bchrlfdniq]|\d{1,3}", each) for each in given):
         raise CompilationError(
             f"cannot read the constraints {constraints!r}: expected a list such as '=r,r,f'"
         )
@@ -39,9 +40,19 @@ def _check_operands(asm: str, constraints: str, outputs: int, inputs: int) -> No
         raise CompilationError(
             f"the constraints must name {outputs} outputs and then {inputs} inputs, but are {constraints!r}"
         )
-    if any(each.isdigit() and int(each) >= outputs for each in given):
+    immediates = [each[-1] in "in" for each in given]
+    if any(wanted > known for wanted, known in zip(immediates, [False] * outputs + constants, strict=True)):
+        raise CompilationError(f"an `i` or `n` in the constraints {constraints!r} needs a constant argument")
+    ties = [int(each) for each in given if each.isdigit()]
+    if len(set(ties)) < len(ties):
+        raise CompilationError(f"the constraints {constraints!r} tie two inputs to one output")
+    if any(output >= outputs for output in ties):
         raise CompilationError(
             f"the constraints {constraints!r} tie an input to an output that does not exist"
+        )
+    if re.search(r"\$(?!\d|\{\d+(:r)?\}|\{:uid\})", asm.replace("$$", "")):
+        raise CompilationError(
+            "the assembly has a `$` that is no operand such as $0: write `$$` for the sign"
         )
     for number in re.findall(r"\$\{?(\d+)", asm.replace("$$", "")):
         if int(number) >= len(given):
@@ -60,13 +71,15 @@ def inline_asm_elementwise(
         )
     elements = [constant_dtype(each) for each in (dtype if isinstance(dtype, tuple) else (dtype,))]
     inputs = [to_tensor(arg) for arg in (args if isinstance(args, tuple) else (args,))]
-    inputs = broadcast_all(*inputs) if inputs else []
     count = constant_int(pack, "pack")
     if not elements or not 1 <= count <= _MAX_PACK:
         raise CompilationError(f"inline assembly needs a result, and a pack from 1 to {_MAX_PACK}")
-    text, constraints = constant_text(asm, "asm"), constant_text(constraints, "constraints")
-    sides = elements, [value.dtype for value in inputs]
-    _check_operands(text, constraints, *(sum(_registers(each, count) for each in side) for side in sides))
+    text, constraints = constant_text(asm, "asm"), "".join(constant_text(constraints, "constraints").split())
+    if count > 1 and any(each.is_bool() for each in (*elements, *(x.dtype for x in inputs))):
+        raise CompilationError("inline assembly cannot pack bools: cast them to tl.int8")
+    constants = [x.known is not None for x in inputs for _ in range(_registers(x.dtype, count))]
+    _check_operands(text, constraints, sum(_registers(each, count) for each in elements), constants)
+    inputs = broadcast_all(*inputs) if inputs else []
     shape = inputs[0].shape if inputs else ()
     attributes = {
         "text": text,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Any
 
 from tegula.errors import CompilationError
 from tegula.language.casts import cast, to_integers
@@ -13,11 +13,16 @@ from tegula.language.reductions import reduce_or
 from tegula.language.shapes import broadcast_all, broadcast_to, item
 from tegula.language.tiles import constant_choice, emit, emit_effect, method, tensor
 
-
-class AtomicUpdate(Protocol):
-    def __call__(
-        self, pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-    ) -> tensor: ...
+# name: its kind on signed integers, on unsigned ones, and on floats
+_KINDS = {
+    "atomic_add": ("add", "add", "fadd"),
+    "atomic_max": ("max", "umax", "fmax"),
+    "atomic_min": ("min", "umin", "fmin"),
+    "atomic_and": ("and", "and", None),
+    "atomic_or": ("or", "or", None),
+    "atomic_xor": ("xor", "xor", None),
+    "atomic_xchg": ("xchg", "xchg", "xchg"),
+}
 
 
 def _ordering(
@@ -29,34 +34,72 @@ def _ordering(
     }
 
 
-def _update(name: str, on_signed: str, on_unsigned: str, on_floats: str | None, meaning: str) -> AtomicUpdate:
-    def update(
-        pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-    ) -> tensor:
-        element = pointee(pointer, name, writes=True)
-        kind = on_floats if element.is_floating() else on_signed if element.is_int_signed() else on_unsigned
-        if kind is None or ((element.is_fp8() or element.is_ptr()) and kind != "xchg"):
-            raise CompilationError(f"{name} does not apply to {element}")
-        if element.is_bool() and kind == "add":
-            kind = "or"
-        operands = broadcast_all(pointer, as_stored(val, element), *as_mask(mask))
-        stored, shape = storage_type(element), operands[0].shape
-        return cast(
-            emit("tile.atomic_rmw", operands, stored, shape, kind=kind, **_ordering(sem, scope)), element
-        )
-
-    update.__name__ = update.__qualname__ = name
-    update.__doc__ = f"Atomically {meaning} where `mask` is true, and returns the old values."
-    return method(update)
+def _update(name: str, pointer: Any, val: Any, mask: Any, sem: Any, scope: Any) -> tensor:
+    element, (on_signed, on_unsigned, on_floats) = pointee(pointer, name, writes=True), _KINDS[name]
+    kind = on_floats if element.is_floating() else on_signed if element.is_int_signed() else on_unsigned
+    if kind is None or ((element.is_fp8() or element.is_ptr()) and kind != "xchg"):
+        raise CompilationError(f"{name} does not apply to {element}")
+    if element.is_bool() and kind == "add":
+        kind = "or"
+    operands = broadcast_all(pointer, as_stored(val, element), *as_mask(mask))
+    stored, shape = storage_type(element), operands[0].shape
+    return cast(emit("tile.atomic_rmw", operands, stored, shape, kind=kind, **_ordering(sem, scope)), element)
 
 
-atomic_add = _update("atomic_add", "add", "add", "fadd", "adds `val` to each cell")
-atomic_max = _update("atomic_max", "max", "umax", "fmax", "raises each cell to at least `val`")
-atomic_min = _update("atomic_min", "min", "umin", "fmin", "lowers each cell to at most `val`")
-atomic_and = _update("atomic_and", "and", "and", None, "ands `val` into each cell")
-atomic_or = _update("atomic_or", "or", "or", None, "ors `val` into each cell")
-atomic_xor = _update("atomic_xor", "xor", "xor", None, "xors `val` into each cell")
-atomic_xchg = _update("atomic_xchg", "xchg", "xchg", "xchg", "writes `val` to each cell")
+@method
+def atomic_add(
+    pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
+) -> tensor:
+    """Atomically adds `val` to each cell where `mask` is true, and returns the old values."""
+    return _update("atomic_add", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_max(
+    pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
+) -> tensor:
+    """Atomically raises each cell to at least `val` where `mask` is true, and returns the old values."""
+    return _update("atomic_max", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_min(
+    pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
+) -> tensor:
+    """Atomically lowers each cell to at most `val` where `mask` is true, and returns the old values."""
+    return _update("atomic_min", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_and(
+    pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
+) -> tensor:
+    """Atomically ands `val` into each cell where `mask` is true, and returns the old values."""
+    return _update("atomic_and", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_or(
+    pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
+) -> tensor:
+    """Atomically ors `val` into each cell where `mask` is true, and returns the old values."""
+    return _update("atomic_or", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_xor(
+    pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
+) -> tensor:
+    """Atomically xors `val` into each cell where `mask` is true, and returns the old values."""
+    return _update("atomic_xor", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_xchg(
+    pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
+) -> tensor:
+    """Atomically writes `val` to each cell where `mask` is true, and returns the old values."""
+    return _update("atomic_xchg", pointer, val, mask, sem, scope)
 
 
 @method

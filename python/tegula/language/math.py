@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from tegula.errors import CompilationError
 from tegula.language.casts import cast, filled, to_tensor, type_of
 from tegula.language.constants import PropagateNan
-from tegula.language.dtypes import dtype, float32, float64
+from tegula.language.dtypes import dtype, float32, float64, uint8
 from tegula.language.operators import binary, define_operator, where
 from tegula.language.promotion import common_type, meet, operation_type
 from tegula.language.tiles import constant_choice, constant_flag, emit, method, static_value, tensor
@@ -22,26 +21,74 @@ def _on_floats(name: str, element: dtype, operands: list[Any], op: str, **attrib
     return cast(emit(op, wide, wide[0].dtype, wide[0].shape, **attributes), element)
 
 
-def _unary(name: str, meaning: str) -> Callable[[Any], tensor]:
-    def function(x: Any) -> tensor:
-        return _on_floats(name, type_of(x), [x], f"math.{name}")
-
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"{meaning} of each element."
-    return method(function)
+def _unary(name: str, x: Any) -> tensor:
+    return _on_floats(name, type_of(x), [x], f"math.{name}")
 
 
-exp = _unary("exp", "e to the power")
-exp2 = _unary("exp2", "2 to the power")
-log = _unary("log", "The natural logarithm")
-log2 = _unary("log2", "The base-2 logarithm")
-sin = _unary("sin", "The sine")
-cos = _unary("cos", "The cosine")
-erf = _unary("erf", "The error function")
-sqrt = _unary("sqrt", "The square root (approximate on NVIDIA)")
-rsqrt = _unary("rsqrt", "The reciprocal square root")
-floor = _unary("floor", "The floor")
-ceil = _unary("ceil", "The ceiling")
+@method
+def exp(x: Any) -> tensor:
+    """e to the power of each element."""
+    return _unary("exp", x)
+
+
+@method
+def exp2(x: Any) -> tensor:
+    """2 to the power of each element."""
+    return _unary("exp2", x)
+
+
+@method
+def log(x: Any) -> tensor:
+    """The natural logarithm of each element."""
+    return _unary("log", x)
+
+
+@method
+def log2(x: Any) -> tensor:
+    """The base-2 logarithm of each element."""
+    return _unary("log2", x)
+
+
+@method
+def sin(x: Any) -> tensor:
+    """The sine of each element."""
+    return _unary("sin", x)
+
+
+@method
+def cos(x: Any) -> tensor:
+    """The cosine of each element."""
+    return _unary("cos", x)
+
+
+@method
+def erf(x: Any) -> tensor:
+    """The error function of each element."""
+    return _unary("erf", x)
+
+
+@method
+def sqrt(x: Any) -> tensor:
+    """The square root (approximate on NVIDIA) of each element."""
+    return _unary("sqrt", x)
+
+
+@method
+def rsqrt(x: Any) -> tensor:
+    """The reciprocal square root of each element."""
+    return _unary("rsqrt", x)
+
+
+@method
+def floor(x: Any) -> tensor:
+    """The floor of each element."""
+    return _unary("floor", x)
+
+
+@method
+def ceil(x: Any) -> tensor:
+    """The ceiling of each element."""
+    return _unary("ceil", x)
 
 
 def _rounded(name: str, stem: str, element: dtype, operands: list[Any]) -> tensor:
@@ -95,6 +142,8 @@ def abs(x: Any) -> tensor:
     x = to_tensor(x)
     if x.dtype.is_int():
         return emit("math.absi", [x], x.dtype, x.shape) if x.dtype.is_int_signed() else x
+    if x.dtype.is_fp8():  # By its bits, since a cast back would saturate an infinity.
+        return cast(cast(x, uint8, bitcast=True) & 0x7F, x.dtype, bitcast=True)
     return _on_floats("abs", x.dtype, [x], "math.absf")
 
 

@@ -140,7 +140,7 @@ def unary(symbol: str, x: tensor) -> tensor:
     if symbol == "~":
         return x ^ filled(-1, x.dtype)
     if x.dtype.is_fp8():
-        return cast(-cast(x, float16), x.dtype)
+        return cast(cast(x, dtypes.uint8, bitcast=True) ^ 0x80, x.dtype, bitcast=True)
     if x.dtype.is_floating():
         return emit("arith.negf", [x], x.dtype, x.shape)
     return filled(0, x.dtype) - x

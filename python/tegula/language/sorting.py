@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from tegula.errors import CompilationError
+from tegula.language import reductions
 from tegula.language.casts import cast, filled, to_numbers
 from tegula.language.creation import positions
 from tegula.language.dtypes import dtype, int32, integer_type
 from tegula.language.loops import repeat_while
 from tegula.language.math import maximum, minimum
 from tegula.language.operators import where
-from tegula.language.pieces import along, gather
+from tegula.language.pieces import along, gather, resized
 from tegula.language.reductions import widened
 from tegula.language.tiles import constant_axis, constant_flag, constant_int, method, tensor
 from tegula.language.tracing import builtin
@@ -88,7 +89,29 @@ def topk(x: Any, k: int, dim: int | None = None, descending: bool = True) -> ten
     axis = _axis(x, dim)
     if not 1 <= count <= x.shape[axis]:
         raise CompilationError(f"topk needs a k from 1 to {x.shape[axis]}, but got {count}")
-    return along(sort(x if count == x.shape[axis] else widened(x), axis, descending), axis, range(count))
+    if count == x.shape[axis]:
+        return sort(x, axis, descending)
+    x, levels = widened(x), (x.shape[axis] - 1).bit_length()
+    # The network has levels * (levels + 1) / 2 steps, and on the CPU each costs about as much as two picks.
+    if count > levels * (levels + 1):
+        return along(sort(x, axis, descending), axis, range(count))
+    keys = _to_keys(x)
+    if constant_flag(descending, "descending"):
+        return _from_keys(_pick_largest(keys, axis, count), x.dtype)
+    return _from_keys(~_pick_largest(~keys, axis, count), x.dtype)
+
+
+def _pick_largest(keys: tensor, axis: int, count: int) -> tensor:
+    """Takes out the largest key, `count` times."""
+    shape, lane = resized(keys.shape, axis, count), positions(keys.shape, axis)
+
+    def pick(rest: tensor, picked: tensor, turn: tensor) -> list[tensor]:
+        best, at = reductions.max(rest, axis, return_indices=True, keep_dims=True)
+        rest = where(lane == at, keys.dtype.get_int_min_value(), rest)
+        return [rest, where(positions(shape, axis) == turn, best, picked), turn + 1]
+
+    start = [keys, filled(0, keys.dtype, shape), filled(0, int32)]
+    return repeat_while(start, lambda rest, picked, turn: turn < count, pick)[1]
 
 
 @builtin

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import dis
 import functools
 import inspect
 import linecache
@@ -73,14 +75,24 @@ def _defines(filename: str, text: str, code: CodeType) -> bool:
     rewritten = any(name.startswith("@py") for name in code.co_names)
     return any(
         (other.co_name, other.co_firstlineno) == (code.co_name, code.co_firstlineno)
-        and (rewritten or _meaning(other) == _meaning(code))
+        and (rewritten or other == code or _meaning(other) == _meaning(code))
         for other in _functions(filename, text)
     )
 
 
-def _meaning(code: CodeType) -> Any:
-    constants = [_meaning(each) if inspect.iscode(each) else repr(each) for each in code.co_consts]
-    return code.co_names, code.co_varnames, constants, code.co_code
+def _meaning(code: CodeType) -> list[tuple[str, Any]]:
+    """The instructions, without what varies when a notebook compiles a cell one statement at a time."""
+    steps = [
+        step for step in dis.get_instructions(code) if step.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP")
+    ]
+    offsets = [step.offset for step in steps]
+
+    def operand(step: dis.Instruction) -> Any:
+        if step.opcode in dis.hasjrel:
+            return bisect.bisect_left(offsets, step.argval)
+        return _meaning(step.argval) if inspect.iscode(step.argval) else repr(step.argval)
+
+    return [(step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), operand(step)) for step in steps]
 
 
 @functools.lru_cache(maxsize=4)

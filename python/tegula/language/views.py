@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -165,7 +165,7 @@ def advance(base: Any, offsets: Any) -> block_pointer:
 advance.must_use_result = block_pointer.advance.must_use_result = "assign it, as in `p = tl.advance(p, ...)`"  # type: ignore[attr-defined]
 
 
-def _descriptor_atomic(update: atomics.AtomicUpdate, name: str) -> Any:
+def _descriptor_atomic(update: Callable[..., tensor]) -> Callable[[tensor_descriptor, Any, Any], None]:
     def apply(self: tensor_descriptor, offsets: Any, value: Any) -> None:
         starts = self._offsets(offsets)
         pointers, inside = self._lanes(
@@ -173,8 +173,8 @@ def _descriptor_atomic(update: atomics.AtomicUpdate, name: str) -> Any:
         )
         update(pointers, broadcast_to(value, self.block_shape), inside, "relaxed")
 
-    apply.__name__ = apply.__qualname__ = name
-    apply.__doc__ = f"`tl.{name}` on the block at `offsets`, with relaxed order and no result."
+    apply.__name__ = apply.__qualname__ = update.__name__
+    apply.__doc__ = f"`tl.{update.__name__}` on the block at `offsets`, with relaxed order and no result."
     return builtin(apply)
 
 
@@ -240,12 +240,12 @@ class tensor_descriptor(_View):
         pointers, inside = self._rows(args)
         memory.store(pointers, value, inside)
 
-    atomic_add = _descriptor_atomic(atomics.atomic_add, "atomic_add")
-    atomic_max = _descriptor_atomic(atomics.atomic_max, "atomic_max")
-    atomic_min = _descriptor_atomic(atomics.atomic_min, "atomic_min")
-    atomic_and = _descriptor_atomic(atomics.atomic_and, "atomic_and")
-    atomic_or = _descriptor_atomic(atomics.atomic_or, "atomic_or")
-    atomic_xor = _descriptor_atomic(atomics.atomic_xor, "atomic_xor")
+    atomic_add = _descriptor_atomic(atomics.atomic_add)
+    atomic_max = _descriptor_atomic(atomics.atomic_max)
+    atomic_min = _descriptor_atomic(atomics.atomic_min)
+    atomic_and = _descriptor_atomic(atomics.atomic_and)
+    atomic_or = _descriptor_atomic(atomics.atomic_or)
+    atomic_xor = _descriptor_atomic(atomics.atomic_xor)
 
 
 @builtin
