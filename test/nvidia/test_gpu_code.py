@@ -146,6 +146,33 @@ def test_transposes_are_coalesced(simulated, rng, dtype, shape):
 
 
 @tegula.jit
+def compose(scale, shift, next_scale, next_shift):
+    return scale * next_scale, shift * next_scale + next_shift
+
+
+@tegula.jit
+def scan_kernel(x, out, ROWS: tl.constexpr, COLS: tl.constexpr, AXIS: tl.constexpr, REVERSE: tl.constexpr):
+    at = tl.arange(0, ROWS)[:, None] * COLS + tl.arange(0, COLS)[None, :]
+    values = tl.load(x + at)
+    tl.store(out + at, tl.cumsum(values, AXIS, REVERSE))
+    tl.store(out + ROWS * COLS + at, tl.associative_scan((values | 1, values), AXIS, compose, REVERSE)[1])
+    tl.store(out + 2 * ROWS * COLS + at, values - tl.sum(values, AXIS, keep_dims=True))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "axis", "warps"), [((1, 2048), 1, 8), ((1, 1100), 1, 4), ((3, 333), 1, 32), ((70, 12), 0, 8)]
+)
+def test_scans_and_reductions_across_warps(monkeypatch, rng, shape, axis, warps, reverse):
+    x, results = rng.integers(-99, 99, shape, np.int32), []
+    for target in ("interpret", "sim:sm_80"):
+        monkeypatch.setattr(tegula.settings, "target", target)
+        results.append(np.zeros((3, *shape), np.int32))
+        scan_kernel[(1,)](x, results[-1], *shape, axis, reverse, num_warps=warps)
+    np.testing.assert_array_equal(*results)
+
+
+@tegula.jit
 def assembly_kernel(x, low, high):
     steps = tl.arange(0, 1024)
     a, b = tl.inline_asm_elementwise(

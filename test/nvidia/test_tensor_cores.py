@@ -158,6 +158,36 @@ def test_chained_products(arch, rng, dtype, size):
 
 
 @tegula.jit
+def two_sums_kernel(a, b, out, n, FORM: tl.constexpr):
+    rows, steps = tl.arange(0, 64)[:, None], tl.arange(0, 16)
+    first, second = tl.zeros((64, 16), tl.float32), tl.zeros((64, 16), tl.float32)
+    for i in range(n):
+        x = tl.load(a + i * 1024 + rows * 16 + steps[None, :])
+        y = tl.load(b + i * 256 + steps[:, None] * 16 + steps[None, :])
+        if FORM == "side by side":
+            first, second = tl.dot(x, y, first), tl.dot(x, y.T, second)
+        elif FORM == "swapped":
+            first, second = tl.dot(x, y, second), first
+        elif FORM == "read before":
+            second = tl.dot(x, y.T) * 2 + first
+            first = tl.dot(x, y, first)
+        elif i % 2:
+            first = tl.dot(x, y, first)
+    tl.store(out + rows * 16 + steps[None, :], first + 3 * second)
+
+
+@pytest.mark.parametrize("form", ["side by side", "swapped", "read before", "in a branch"])
+def test_nothing_touches_a_product_in_flight(monkeypatch, rng, form):
+    a, b = (rng.integers(-2, 3, shape).astype(np.float16) for shape in ((5, 64, 16), (5, 16, 16)))
+    results = np.zeros((2, 64, 16), np.float32)
+    for target, out in zip(("interpret", "sim:sm_90"), results, strict=True):
+        monkeypatch.setattr(tegula.settings, "target", target)
+        kernel = two_sums_kernel[(1,)](a, b, out, 5, form)
+    np.testing.assert_array_equal(*results)
+    assert kernel.metadata.backend["remarks"] == []
+
+
+@tegula.jit
 def persistent_kernel(a, b, c, M, N, K, BLOCK: tl.constexpr, KIND: tl.constexpr, FLAT: tl.constexpr):
     if KIND == "in the kernel":
         shift = tl.program_id(1) * 64  # Zero, but only the running kernel knows.

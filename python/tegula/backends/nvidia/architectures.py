@@ -7,8 +7,13 @@ from typing import NamedTuple
 from tegula.errors import SettingError
 
 MAX_THREADS = 1024
-REGISTERS_PER_BLOCK = 64 << 10
 MAX_REGISTERS = 255
+_REGISTERS_PER_BLOCK = 64 << 10
+
+
+def register_budget(num_warps: int) -> int:
+    """The most registers that each thread of a block can have."""
+    return min(MAX_REGISTERS, _REGISTERS_PER_BLOCK // (32 * num_warps))
 
 
 class Architecture(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from tegula import ir
 from tegula.backends.nvidia.layouts.encoding import LayoutReader, size_of
@@ -27,7 +27,7 @@ def in_registers(op: ir.Operation, layout_of: LayoutReader) -> Rearrangement | N
     )
 
 
-def warp_exchange(layout: Layout, axis: int) -> tuple[Layout, Layout] | None:
+def reduce_exchange(layout: Layout, axis: int) -> tuple[Layout, Layout] | None:
     """How a reduction shares its partial results between warps, if it must."""
     along = layout.positions.masks[axis]
     across = union(layout.threads[LANE_BITS:]) & along
@@ -39,11 +39,12 @@ def warp_exchange(layout: Layout, axis: int) -> tuple[Layout, Layout] | None:
     return (partial, Layout(layout.shape, (*lanes, *threads[LANE_BITS:]), partial.absent)) if across else None
 
 
-def scan_steps(layout: Layout, axis: int) -> Iterator[tuple[int, Layout]]:
-    """Each bit of the axis from the lowest, and the layout of the totals before its step."""
-    for bit in layout.positions.bits(axis):
-        yield bit, layout
-        layout = layout.without(bit)
+def scan_exchange(layout: Layout, axis: int) -> tuple[Layout, Layout] | None:
+    """How a scan, when it reaches its first warp bit, gives each thread the totals of every warp."""
+    along = layout.positions.masks[axis]
+    across = union(layout.threads[LANE_BITS:]) & along
+    totals = layout.without(along & (across & -across) - 1)
+    return (totals, totals.gathered(across)) if across else None
 
 
 def _exchange_bytes(source: Layout, target: Layout, values: Iterable[ir.Value]) -> int:
@@ -59,15 +60,10 @@ def scratch_bytes(op: ir.Operation, layout_of: LayoutReader) -> int:
     name = op.name
     if name == "tilegpu.convert":
         return _exchange_bytes(layout_of(op.operands[0]), layout_of(op.result), op.results)
-    if name == "tile.reduce":
-        exchange = warp_exchange(layout_of(op.operands[0]), ir.attribute_of(op, "axis"))
+    if name in ("tile.reduce", "tile.scan"):
+        plan = reduce_exchange if name == "tile.reduce" else scan_exchange
+        exchange = plan(layout_of(op.operands[0]), ir.attribute_of(op, "axis"))
         return _exchange_bytes(*exchange, op.operands) if exchange else 0
-    if name == "tile.scan":
-        steps = scan_steps(layout_of(op.operands[0]), ir.attribute_of(op, "axis"))
-        crossing = [
-            (totals, totals.gathered(bit)) for bit, totals in steps if bit in totals.threads[LANE_BITS:]
-        ]
-        return max((_exchange_bytes(*step, op.operands) for step in crossing), default=0)
     # Threads that saw different values could take different paths, and never meet at a barrier again.
     unrepeatable = (
         name in ATOMICS or name == "tile.clock" or (name == "tile.load" and "is_volatile" in op.attributes)

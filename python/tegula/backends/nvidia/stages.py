@@ -8,9 +8,13 @@ from typing import Any
 
 from tegula import ir
 from tegula.backends import llvm
-from tegula.backends.interface import Metadata
+from tegula.backends.interface import Metadata, Options
 from tegula.backends.nvidia import toolchain
-from tegula.backends.nvidia.architectures import MAX_THREADS, Architecture
+from tegula.backends.nvidia.architectures import (
+    MAX_THREADS,
+    Architecture,
+    register_budget,
+)
 from tegula.backends.nvidia.configuration import Configuration, remarks_in
 from tegula.backends.nvidia.lowering import lower
 from tegula.backends.nvidia.passes import to_tilegpu
@@ -71,31 +75,29 @@ def make_ptx(architecture: Architecture, text: str, metadata: Metadata) -> str:
     return llvm.load().emit(text, _machine(architecture), True, 1).decode()
 
 
-def make_cubin(architecture: Architecture, ptx: str, metadata: Metadata) -> bytes:
-    options = metadata.options
+def _assemble(architecture: Architecture, ptx: str, options: Options) -> toolchain.Assembled:
     flags = ([] if options.enable_fp_fusion else ["--fmad=false"]) + shlex.split(options.ptx_options or "")
+    assembled = toolchain.assemble(ptx, architecture.processor, flags)
+    limit = register_budget(options.num_warps)
+    if assembled.usage["spill_bytes"] and assembled.usage["registers"] < limit and not options.maxnreg:
+        # ptxas spills for the sake of occupancy, and once it must spill at all it may drop to 32 registers.
+        return toolchain.assemble(ptx, architecture.processor, ["--minnctapersm=1", *flags])
+    return assembled
+
+
+def make_cubin(architecture: Architecture, ptx: str, metadata: Metadata) -> bytes:
     try:
-        assembled = toolchain.assemble(ptx, architecture.processor, flags)
+        assembled = _assemble(architecture, ptx, metadata.options)
     except CompilationError as error:
-        if found := re.search(r"Insufficient registers \((\d+)\).*?target of (\d+)", str(error), re.S):
-            raise OutOfResources(
-                int(found[2]),
-                int(found[1]),
-                "registers",
-                "Raise maxnreg, or reduce the block sizes or num_warps.",
-            ) from None
+        if short := re.search(r"Insufficient registers \((\d+)\).*?target of (\d+)", str(error), re.S):
+            advice = "Raise maxnreg, or reduce the block sizes or num_warps."
+            raise OutOfResources(int(short[2]), int(short[1]), "registers", advice) from None
         raise
     metadata.backend |= assembled.usage
     found = [("serialised wgmma", warning) for warning in assembled.warnings]
     if spilled := assembled.usage["spill_bytes"]:
-        found.append(
-            (
-                "spill",
-                f"{spilled} bytes of each thread's registers go to memory; use smaller tiles or more warps",
-            )
-        )
+        found.append(("spill", f"each thread spills {spilled} bytes; use smaller tiles or more warps"))
     source = metadata.backend.get("source", {"file": "", "line": 0})
-    metadata.backend.setdefault("remarks", []).extend(
-        {**source, "kind": kind, "reason": reason} for kind, reason in found
-    )
+    remarks = metadata.backend.setdefault("remarks", [])
+    remarks += ({**source, "kind": kind, "reason": reason} for kind, reason in found)
     return assembled.cubin

@@ -73,7 +73,8 @@ def rearrangement_of(op: ir.Operation) -> Rearrangement | None:
         halves = size == cover(size) and math.prod(result) == 2 * math.prod(source)
         return _by_axis(source, result, same) if halves else None
 
-    old, new, sources = positions(source), positions(result), {}
+    old, new = positions(source), positions(result)
+    sources: dict[int, int] = {}
     starts = ir.attribute_of(op, "starts")
     for axis, (start, step) in enumerate(zip(starts, ir.attribute_of(op, "steps"), strict=True)):
         if result[axis] > 1:

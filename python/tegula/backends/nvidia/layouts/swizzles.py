@@ -38,6 +38,18 @@ def swizzled(shape: Shape, size: int, axis: int) -> SharedLayout:
     )
 
 
+def swizzled_across(shape: Shape, axis: int) -> SharedLayout:
+    """For 32-bit `mma.sync` operands whose K is not innermost, which no `ldmatrix` can read.
+
+    A warp reads 32 bytes from each of four rows, so rows 1 and 4 flip bit 5 of an address, and row 2 bit 6.
+    """
+    usual = swizzled(shape, 4, axis)
+    if row_width(shape, 4, axis) < ROW_BYTES:
+        return usual
+    rows = {32 | 4: 32 | 8, 64 | 8: 64 | 16, 128 | 16: 128 | 8}
+    return SharedLayout(shape, tuple(rows.get(offset, offset) for offset in usual.offsets))
+
+
 def inner_axis(layout: SharedLayout) -> int:
     """The axis along which elements are neighbours in memory."""
     where = positions(layout.shape)

@@ -76,7 +76,7 @@ def _from_fp8(kernel: Kernel, x: Reg, form: _Fp8) -> Reg:
 def _to_fp8(kernel: Kernel, x: Reg, form: _Fp8, toward_zero: bool) -> Reg:
     code = kernel.code
     if kernel.architecture.has_fp8 and not toward_zero:
-        return code.resize(code.instruction(f"cvt.rn.satfinite.{form.name}x2.f32", "i16", x, x), "i8")
+        return code.half_of(f"cvt.rn.satfinite.{form.name}x2.f32", x)
     size = code.intrinsic("minnum", code.intrinsic("fabs", x), code.constant(form.largest, "f32"))
     dropped, rebiased = 23 - form.mantissa, code.add(code.bits(size), (form.bias - 127) << 23)
     unit = 2.0 ** (1 - form.bias - form.mantissa)

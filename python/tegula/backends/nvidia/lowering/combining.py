@@ -9,24 +9,28 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tegula import ir
-from tegula.backends.nvidia.layouts.linear import LANE_BITS, Layout, bits_of
+from tegula.backends.nvidia.layouts.linear import LANE_BITS, Layout, bits_of, log2
 from tegula.backends.nvidia.layouts.rearrangements import reduction
 from tegula.backends.nvidia.lowering.elementwise import FUNCTIONS, assemble
 from tegula.backends.nvidia.lowering.emitter import Reg
 from tegula.backends.nvidia.lowering.kernel import Kernel, Rule, Tile
 from tegula.backends.nvidia.lowering.scalars import Scalars, width_of
 from tegula.backends.nvidia.lowering.transfers import exchange
-from tegula.backends.nvidia.scratch import scan_steps, warp_exchange
+from tegula.backends.nvidia.scratch import reduce_exchange, scan_exchange
 
 _Row = Sequence[Reg]
 """One element of each source."""
 _Rows = dict[int, _Row]
+_Halves = dict[int, tuple[_Row, _Row, Reg]]
 
 _COMMUTATIVE = {
     f"arith.{name}"
     for name in ("addi", "addf", "muli", "mulf", "andi", "ori", "xori", "maxsi", "maxui", "minsi", "minui")
     + ("maxnumf", "minnumf", "maximumf", "minimumf")
 }
+
+
+_IDENTITIES = {"arith.addi": 0, "arith.addf": -0.0, "arith.muli": 1, "arith.mulf": 1.0}
 
 
 def _shuffle(code: Scalars, x: Reg, distance: int) -> Reg:
@@ -62,6 +66,7 @@ class _Combiner:
             )
             for each in ops
         ]
+        self._first = ops[0].name if ops else None
         self._commutes = (
             len(ops) == 1
             and ops[0].name in _COMMUTATIVE
@@ -94,15 +99,9 @@ class _Combiner:
             high_is_real, self._apply(high, low) if self._reverse else self._apply(low, high), low
         )
 
-    def _halves(self, layout: Layout, rows: _Rows, bit: int) -> dict[int, tuple[_Row, _Row, Reg]]:
+    def _halves(self, layout: Layout, rows: _Rows, bit: int) -> _Halves:
         """For each group that `bit` splits: its lower half, its upper half, and whether that is real."""
         kernel, rest = self._kernel, layout.without(bit)
-        if bit in layout.threads[LANE_BITS:]:
-            target = layout.gathered(bit)
-            rows, layout = (
-                _rows(exchange(kernel, _tiles(rows), layout, target, kernel.shared_address(self._op))),
-                target,
-            )
         halves = {}
         for register in rest.registers:
             low, is_real = rows[register], kernel.is_inside(rest, register | bit, [self._axis])
@@ -110,7 +109,10 @@ class _Combiner:
                 high = rows.get(register | bit, low)
             else:
                 high = [_shuffle(self._code, x, 1 << layout.threads.index(bit)) for x in low]
-                if not (self._commutes and is_real.number == 1 and self._op.name == "tile.reduce"):
+                if self._commutes and is_real.number == 1:
+                    # Order does not matter, and a scan takes the other lane's half.
+                    low, high = (low, high) if self._reverse else (high, low)
+                else:
                     # Both lanes combine in one order, so that their copies agree to the last bit.
                     is_high = kernel.thread_bit(layout, bit)
                     low, high = self._choose(is_high, high, low), self._choose(is_high, low, high)
@@ -128,7 +130,7 @@ class _Combiner:
 
     def reduce(self, layout: Layout, sources: Sequence[Tile]) -> list[Tile]:
         rows = self._fold_in_warp(layout, _rows(sources))
-        if between_warps := warp_exchange(layout, self._axis):
+        if between_warps := reduce_exchange(layout, self._axis):
             rows = _rows(
                 exchange(self._kernel, _tiles(rows), *between_warps, self._kernel.shared_address(self._op))
             )
@@ -139,29 +141,70 @@ class _Combiner:
         return _tiles({register: rows[position] for register, position in kept.items()})
 
     def scan(self, layout: Layout, sources: Sequence[Tile]) -> list[Tile]:
-        """At each bit, the later half of every group takes in the total of the earlier half."""
-        kernel, exchanged = self._kernel, False
-        prefixes = totals = _rows(sources)
-        for bit, grouped in scan_steps(layout, self._axis):
-            if bit in layout.threads[LANE_BITS:]:
-                if exchanged:
-                    kernel.barrier()
-                exchanged = True
-            halves, prefixes = self._halves(grouped, totals, bit), dict(prefixes)
-            for register, own in prefixes.items():
-                low, high, is_real = halves[register & ~bit & ~grouped.absent]
-                is_high = (
-                    kernel.thread_bit(layout, bit)
-                    if bit & layout.thread_mask
-                    else self._code.constant(bool(register & bit), "i1")
-                )
-                takes = self._code.both(self._code.negate(is_high), is_real) if self._reverse else is_high
-                if takes.number != 0:
-                    prefixes[register] = self._choose(
-                        takes, self._apply(high if self._reverse else low, own), own
-                    )
+        """At each bit, the later half of every group takes in the total of the earlier half.
+
+        A thread's run of neighbours takes in the same totals, so it gathers them in one carry.
+        """
+        code, bits = self._code, layout.positions.bits(self._axis)
+        run = sum(bits[: log2(layout.run(self._axis, 1 << len(bits)))])
+        totals, prefixes, grouped = _rows(sources), _rows(sources), layout
+        carries: dict[int, tuple[_Row, Reg]] = {}
+        if self._commutes and self._first in _IDENTITIES:
+            nothing = [code.constant(_IDENTITIES[self._first], sources[0][0].type)], code.constant(1, "i1")
+            carries = dict.fromkeys(layout.without(run).registers, nothing)
+        between_warps = scan_exchange(layout, self._axis)
+        for bit in bits:
+            if between_warps and grouped == between_warps[0]:
+                scratch, grouped = self._kernel.shared_address(self._op), between_warps[1]
+                totals = _rows(exchange(self._kernel, _tiles(totals), *between_warps, scratch))
+            halves = self._halves(grouped, totals, bit)
+            grouped = grouped.without(bit)
+            for register in (layout if bit & run else layout.without(run)).registers:
+                earlier, takes = self._earlier(layout, grouped, halves, register, bit)
+                if takes.number == 0:
+                    continue
+                if bit & run:
+                    prefixes[register] = self._take(takes, earlier, prefixes[register])
+                    continue
+                carry, has_carry = carries.get(register, (earlier, code.constant(0, "i1")))
+                more = self._choose(has_carry, self._apply(earlier, carry), earlier)
+                carries[register] = self._choose(takes, more, carry), code.bitwise("or", has_carry, takes)
             totals = {register: self._merge(*pair) for register, pair in halves.items()}
+        for register, own in prefixes.items():
+            if found := carries.get(register & ~run):
+                prefixes[register] = self._take(found[1], found[0], own)
         return _tiles(prefixes)
+
+    def _take(self, condition: Reg, earlier: _Row, own: _Row) -> _Row:
+        return self._choose(condition, self._apply(earlier, own), own)
+
+    def _earlier(
+        self, layout: Layout, grouped: Layout, halves: _Halves, register: int, bit: int
+    ) -> tuple[_Row, Reg]:
+        """The total of the earlier half of an element's group, and whether the element is past it."""
+        kernel, code = self._kernel, self._code
+
+        def pick(group: int, undecided: list[int]) -> _Row:
+            """After the exchange a thread holds every warp's groups, and its own number says which is its."""
+            if not undecided:
+                low, high, is_real = halves[group]
+                return [*high, is_real] if self._reverse else [*low, code.constant(1, "i1")]
+            first, *rest = undecided
+            if group | first not in halves:
+                return pick(group, rest)
+            return self._choose(
+                kernel.thread_bit(layout, first), pick(group | first, rest), pick(group, rest)
+            )
+
+        *total, is_real = pick(
+            register & ~grouped.absent, bits_of(grouped.register_mask & layout.thread_mask)
+        )
+        is_high = (
+            kernel.thread_bit(layout, bit)
+            if bit & layout.thread_mask
+            else code.constant(bool(register & bit), "i1")
+        )
+        return total, code.both(code.negate(is_high), is_real) if self._reverse else is_high
 
 
 RULES: dict[str, Rule] = {

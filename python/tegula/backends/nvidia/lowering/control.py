@@ -50,9 +50,9 @@ class _Carrier:
         ]
 
 
-def _settle_floats(kernel: Kernel, op: ir.Operation) -> None:
+def settle_floats(kernel: Kernel, op: ir.Operation) -> None:
     """Emits the float tiles that outlive `op` before it, or else their ingredients would outlive it."""
-    waiting = []
+    waiting: list[ir.Value] = []
     for earlier in ir.operations_of(op.block):
         if earlier == op:
             break
@@ -77,7 +77,7 @@ def _run(kernel: Kernel, block: ir.Block, arguments: Sequence[Tile]) -> list[Til
 def _for(
     kernel: Kernel, op: ir.Operation, lower: Tile, upper: Tile, step: Tile, *initial: Tile
 ) -> list[Tile]:
-    _settle_floats(kernel, op)
+    settle_floats(kernel, op)
     code, carrier = kernel.code, _Carrier(kernel, op.results)
     sign = "u" if "unsignedCmp" in op.attributes else "s"
     lowest = 0 if sign == "u" else -(1 << width_of(step[0].type) - 1)
@@ -116,7 +116,7 @@ def _for(
 
 
 def _while(kernel: Kernel, op: ir.Operation, *initial: Tile) -> list[Tile]:
-    _settle_floats(kernel, op)
+    settle_floats(kernel, op)
     tested, passed = _Carrier(kernel, op.operands), _Carrier(kernel, op.results)
 
     def test(registers: list[Reg]) -> tuple[Reg, list[Reg]]:
@@ -130,7 +130,7 @@ def _while(kernel: Kernel, op: ir.Operation, *initial: Tile) -> list[Tile]:
 
 
 def _if(kernel: Kernel, op: ir.Operation, condition: Tile) -> list[Tile]:
-    _settle_floats(kernel, op)
+    settle_floats(kernel, op)
     carrier = _Carrier(kernel, op.results)
 
     def side(region: int) -> list[Reg]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from tegula import ir
@@ -63,7 +64,8 @@ def _print(kernel: Kernel, op: ir.Operation, *values: Tile) -> None:
 
     for register in layout.registers:
         code.branch(
-            code.both(kernel.is_owner(layout), kernel.is_inside(layout, register)), lambda r=register: show(r)
+            code.both(kernel.is_owner(layout), kernel.is_inside(layout, register)),
+            functools.partial(show, register),
         )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -82,9 +82,10 @@ def _divide(kernel: Kernel, op: ir.Operation) -> Function:
     return apply
 
 
-def _trap_if_negative(kernel: Kernel, values: Sequence[Reg]) -> None:
+def _trap_if_negative(kernel: Kernel, values: Iterable[Reg]) -> None:
     """Of the values `base + constant`, the two extremes stand for the rest."""
-    code, addends = kernel.code, {}
+    code = kernel.code
+    addends: dict[Reg | None, list[Reg]] = {}
     for value in values:
         addends.setdefault(value.base, []).append(value)
     extremes = [pick(group, key=lambda x: x.addend) for group in addends.values() for pick in (min, max)]

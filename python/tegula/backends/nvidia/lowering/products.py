@@ -6,17 +6,19 @@ import itertools
 from collections.abc import Callable
 
 from tegula import ir
-from tegula.backends.nvidia.architectures import MAX_REGISTERS, REGISTERS_PER_BLOCK
+from tegula.backends.nvidia.architectures import MAX_REGISTERS, register_budget
 from tegula.backends.nvidia.configuration import PAIRED
 from tegula.backends.nvidia.layouts.anchors import MMA_K_BYTES
 from tegula.backends.nvidia.layouts.encoding import contents_of, is_buffer, size_of
 from tegula.backends.nvidia.layouts.linear import LANE_BITS, Layout, cover, positions, union
 from tegula.backends.nvidia.layouts.swizzles import inner_axis, row_width
 from tegula.backends.nvidia.lowering.casts import convert_float
+from tegula.backends.nvidia.lowering.control import settle_floats
 from tegula.backends.nvidia.lowering.emitter import Reg, operand_list
 from tegula.backends.nvidia.lowering.kernel import Kernel, Rule, Tile, type_of
 from tegula.backends.nvidia.lowering.scalars import register_type
 from tegula.backends.nvidia.lowering.transfers import Origin, read_shared
+from tegula.backends.nvidia.passes.rewriting import users_of
 
 _OPERAND_NAMES = {
     "f16": "f16",
@@ -185,11 +187,7 @@ class _Descriptors:
 
 
 def _widest_wgmma(kernel: Kernel) -> int:
-    limit = min(
-        MAX_REGISTERS,
-        REGISTERS_PER_BLOCK // (32 * kernel.num_warps),
-        kernel.metadata.options.maxnreg or MAX_REGISTERS,
-    )
+    limit = min(register_budget(kernel.num_warps), kernel.metadata.options.maxnreg or MAX_REGISTERS)
     return next((n for n in (256, 128) if n // 2 + _WGMMA_HEADROOM <= limit), 64)
 
 
@@ -213,6 +211,8 @@ def _wgmma(kernel: Kernel, op: ir.Operation, a: Tile, b: Tile, start: Tile) -> T
         for part in _quad(layout)
     ]
     starts_at_zero = all(x.number == 0 for x in start.values())
+    if not starts_at_zero and len(users_of(op.operands[2])) > 1:
+        settle_floats(kernel, op)  # Nothing may read the accumulator while it is in flight.
 
     right = _Descriptors(kernel, op.operands[1], 0, layout)
     left = _Descriptors(kernel, op.operands[0], 1, layout) if is_buffer(op.operands[0]) else None

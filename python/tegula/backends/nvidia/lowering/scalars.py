@@ -51,10 +51,11 @@ def width_of(type: str) -> int:
 
 
 class Scalars(Emitter):
-    @functools.cached_property
-    def coordinates(self) -> set[Reg]:
+    def __init__(self, entry: ir.Block, location: object) -> None:
+        super().__init__(entry, location)
+        self.coordinates: set[Reg] = set()
         """The results of `linear`, which are small and never negative."""
-        return set()
+        self._halves: dict[Reg, tuple[str, Reg]] = {}
 
     def constant(self, number: float, type: str = "i32") -> Reg:
         if type[0] == "i":
@@ -161,6 +162,12 @@ class Scalars(Emitter):
         node.floor = self._root
         return node
 
+    def half_of(self, opcode: str, x: Reg) -> Reg:
+        """One byte from an instruction that converts two values. `pack` gives it both."""
+        byte = self.resize(self.instruction(opcode, "i16", x, x), "i8")
+        self._halves[byte] = opcode, x
+        return byte
+
     def linear(self, x: Reg, bases: Sequence[int]) -> Reg:
         """The XOR of `bases[i]` over the set bits i of x. Bits that move by one distance share a shift."""
         masks: dict[int, int] = {}
@@ -181,6 +188,11 @@ class Scalars(Emitter):
         """Neighbours in memory as one integer."""
         if len(parts) == 1:
             return self.bits(parts[0])
+        if all(part in self._halves for part in parts):
+            opcodes, sources = zip(*(self._halves[part] for part in parts), strict=True)
+            if len(set(opcodes)) == 1:
+                pairs = zip(sources[1::2], sources[::2], strict=True)
+                return self.pack([self.instruction(opcodes[0], "i16", *pair) for pair in pairs])
         return self.bitcast(self._vector(parts, depth=64), f"i{width_of(parts[0].type) * len(parts)}")
 
     def unpack(self, word: Reg, type: str) -> list[Reg]:

@@ -129,10 +129,10 @@ class LayoutChoice:
             if (root := self._root(value)) != (first := self._root(values[0])):
                 self._parents[root] = first
 
-    def _urgency(self, op: ir.Operation) -> tuple[int, int, int]:
+    def _urgency(self, op: ir.Operation) -> tuple[int, ...]:
         size = max(math.prod(ir.shape_of(value)) for values in self._tiles[op] for value in values)
         anchored = op.name in ACCESSES or op.name in ("tilegpu.read", "tilegpu.write")
-        return -size, not anchored, -ir.attribute_of(op, RUN, (0, 0))[1]
+        return -size, not anchored, op.name == "tilegpu.read", -ir.attribute_of(op, RUN, (0, 0))[1]
 
     def _offer(self, value: ir.Value, layout: Layout) -> None:
         pending = [(value, layout)]
@@ -188,7 +188,7 @@ class LayoutChoice:
             return Plan([layout] * len(operands), [rest] * len(results))
         else:
             return self._rearrangement(op, insist)
-        return layout and Plan([layout] * len(operands), [layout] * len(results))
+        return Plan([layout] * len(operands), [layout] * len(results)) if layout else None
 
     def _rearrangement(self, op: ir.Operation, insist: bool) -> Plan | None:
         operands, results = self._tiles[op]

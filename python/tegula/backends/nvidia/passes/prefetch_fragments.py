@@ -14,7 +14,8 @@ from tegula.backends.nvidia.passes.rewriting import PRODUCTS, Loop, clone, ops_n
 
 def _views(loop: Loop, operand: ir.Value) -> list[ir.Operation] | None:
     """The steps from a ring's present slot to the buffer that `operand` is read from."""
-    op, steps = ir.producer_of(operand), []
+    op = ir.producer_of(operand)
+    steps: list[ir.Operation] = []
     if op is None or op.name != "tilegpu.read" or len(users_of(operand)) > 1:
         return None
     while (op := op.operands[0].owner.operation).name != "tilegpu.alloc":

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 
 from tegula import ir
+from tegula.backends.nvidia.architectures import register_budget
 from tegula.backends.nvidia.configuration import (
     PAIRED,
     RUN,
@@ -14,9 +16,9 @@ from tegula.backends.nvidia.configuration import (
     set_attribute,
 )
 from tegula.backends.nvidia.layouts.anchors import MMA_K_BYTES, split_warps
-from tegula.backends.nvidia.layouts.encoding import buffer_type, contents_of, is_buffer, size_of
+from tegula.backends.nvidia.layouts.encoding import buffer_type, bytes_of, contents_of, is_buffer, size_of
 from tegula.backends.nvidia.layouts.linear import SharedLayout, cover
-from tegula.backends.nvidia.layouts.swizzles import swizzled
+from tegula.backends.nvidia.layouts.swizzles import swizzled, swizzled_across
 from tegula.backends.nvidia.passes.rewriting import (
     PRODUCTS,
     builder_after,
@@ -31,8 +33,8 @@ _TENSOR_TYPES = {
     ("i8", "i32"),
     *((element, "f32") for element in ("f16", "bf16", "f32", "f8E4M3FN", "f8E5M2")),
 }
-_RESIDENT_BYTES = 256
-"""Of a thread's registers, how much an operand that no loop changes may keep."""
+_WORKING_REGISTERS = 88
+"""What a loop needs for fragments, addresses and the rest. With fewer, attention's backward pass spills."""
 
 
 def _group_warps(shape: tuple[int, ...], num_warps: int) -> list[int]:
@@ -72,96 +74,117 @@ def _is_chained(operand: ir.Value) -> bool:
     return any(op.name in PRODUCTS or op.name == "tilegpu.wait_products" for op in _origins(operand))
 
 
+def _result_registers(op: ir.Operation, num_warps: int) -> int:
+    return math.prod(ir.shape_of(op.result)) // (32 * num_warps)
+
+
+def _last_step(buffer: ir.Value) -> ir.Operation:
+    """The operation after which a buffer is ready."""
+    if buffer != root_of(buffer):
+        return buffer.owner.operation
+    return next(user for user in users_of(buffer) if user.name == "tilegpu.write")
+
+
+def _viewed_axes(value: ir.Value) -> tuple[int, ...] | None:
+    """The source's axis for each axis of a transpose or a reshape that a view of a buffer can do."""
+    producer, shape = ir.producer_of(value), ir.shape_of(value)
+    if producer is not None and producer.name == "tile.permute":
+        swap = (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
+        return swap if ir.attribute_of(producer, "order") == swap else None
+    if producer is not None and producer.name == "tile.reshape":
+        # As when a descriptor has batch axes, and its block is one matrix.
+        whole = ir.shape_of(producer.operands[0])
+        kept = tuple(i for i, size in enumerate(whole) if size > 1)
+        return kept if tuple(whole[i] for i in kept) == shape else None
+    return None
+
+
 class _Stager:
-    def __init__(self, configuration: Configuration, by_rows: bool) -> None:
+    def __init__(self, configuration: Configuration, dots: list[ir.Operation]) -> None:
         self._configuration = configuration
-        self._by_rows = by_rows
-        self._buffers: dict[tuple[ir.Value, int], ir.Value] = {}
+        # A product feeds the next one from registers only if each warp holds whole rows.
+        self._by_rows = any(_is_chained(dot.operands[0]) for dot in dots)
+        self._buffers: dict[tuple[ir.Value, SharedLayout], ir.Value] = {}
+        self._held: Counter[ir.Operation] = Counter()
+        """The registers that results and resident operands take in each loop."""
+        for dot in dots:
+            self._held[dot.parent] += _result_registers(dot, configuration.num_warps)
 
     def rewrite(self, dot: ir.Operation) -> None:
         a, b, start = dot.operands
         builder, shape, num_warps = ir.Builder(dot), ir.shape_of(start), self._configuration.num_warps
-        instruction = choose_instruction(dot, self._configuration)
+        instruction, last = choose_instruction(dot, self._configuration), len(shape) - 1
+        chained = instruction != "fma" and _is_chained(a)
+        left = a if chained else self._stage(dot, a, last, instruction)
+        right = self._stage(dot, b, last - 1, instruction)
         if instruction == "fma":
-            result = builder.op(
-                "tilegpu.fma", self._stage(dot, a), self._stage(dot, b), start, type=start.type
-            )
+            result = builder.op("tilegpu.fma", left, right, start, type=start.type)
             if ir.element_of(a) in ("f16", "bf16", "i8") or ir.attribute_of(dot, "precision") == "tf32":
                 remark(dot, "no tensor cores", f"they need at least {MMA_K_BYTES} bytes along K")
         elif instruction == "mma":
-            warps = split_warps(shape, num_warps, self._by_rows)
-            left = a if _is_chained(a) else self._fragments(dot, a, math.prod(warps[:-1]))
-            result = builder.op(
-                "tilegpu.mma", left, self._fragments(dot, b), start, type=start.type, warps=warps
-            )
-            if left == a and ir.element_of(a) == "f32":
+            warps, origin = split_warps(shape, num_warps, self._by_rows), [0] * len(shape)
+            if not chained:
+                reader = self._reader(dot, left, math.prod(warps[:-1]))
+                left = reader.op("tilegpu.read", left, type=a.type, origin=origin)
+            right = builder.op("tilegpu.read", right, type=b.type, origin=origin)
+            result = builder.op("tilegpu.mma", left, right, start, type=start.type, warps=warps)
+            if chained and ir.element_of(a) == "f32":
                 # The order of a sum is free, so both operands take K in the order in which results hold it.
                 set_attribute(result.owner, PAIRED, True)
         else:
-            # Only 16-bit operands may have an axis other than K innermost.
-            a_axis, b_axis = (None, None) if size_of(ir.element_of(a)) == 2 else (1, 0)
-            operands = a if _is_chained(a) else self._stage(dot, a, a_axis), self._stage(dot, b, b_axis)
-            warps = _group_warps(shape, num_warps)
-            started = builder.op("tilegpu.wgmma", *operands, start, type=start.type, warps=warps)
-            result = builder.op(
-                "tilegpu.wait_products", started, *map(root_of, filter(is_buffer, operands)), pending=0
-            )
+            warps, buffers = _group_warps(shape, num_warps), map(root_of, filter(is_buffer, (left, right)))
+            started = builder.op("tilegpu.wgmma", left, right, start, type=start.type, warps=warps)
+            result = builder.op("tilegpu.wait_products", started, *buffers, pending=0)
         replace(dot, result)
 
-    def _fragments(self, dot: ir.Operation, value: ir.Value, sharing_warps: int = 0) -> ir.Value:
-        buffer, shape = self._stage(dot, value), ir.shape_of(value)
-        builder = ir.Builder(dot)
-        resident = math.prod(shape) * size_of(ir.element_of(value)) <= _RESIDENT_BYTES * 32 * sharing_warps
-        if resident and (written := self._last_step(buffer)).parent != dot.parent:
-            builder = builder_after(written, dot)
-        return builder.op("tilegpu.read", buffer, type=value.type, origin=[0] * len(shape))
+    def _reader(self, dot: ir.Operation, buffer: ir.Value, sharing_warps: int) -> ir.Builder:
+        """A left operand that the loop does not change is read before it, if there are registers to spare."""
+        ready, held = (
+            _last_step(buffer),
+            self._held[dot.parent] + bytes_of(buffer) // (4 * 32 * sharing_warps),
+        )
+        budget = register_budget(self._configuration.num_warps)
+        if ready.parent == dot.parent or held > budget - _WORKING_REGISTERS:
+            return ir.Builder(dot)
+        self._held[dot.parent] = held
+        return builder_after(ready, dot)
 
-    @staticmethod
-    def _last_step(buffer: ir.Value) -> ir.Operation:
-        if buffer != root_of(buffer):
-            return buffer.owner.operation
-        return next(user for user in users_of(buffer) if user.name == "tilegpu.write")
-
-    def _stage(self, dot: ir.Operation, value: ir.Value, axis: int | None = None) -> ir.Value:
-        """A buffer that holds `value`, filled where `value` is made, with `axis` (if any) innermost."""
-        producer, rank = ir.producer_of(value), len(ir.shape_of(value))
-        swap = (*range(rank - 2), rank - 1, rank - 2)
-        if (
-            producer is not None
-            and producer.name == "tile.permute"
-            and ir.attribute_of(producer, "order") == swap
-        ):
-            buffer = self._stage(dot, producer.operands[0], None if axis is None else swap[axis])
-            element, layout = contents_of(buffer)
-            builder = builder_after(self._last_step(buffer), dot)
-            return builder.op("tilegpu.transpose", buffer, type=buffer_type(element, layout.transposed()))
-
-        if producer is not None and producer.name == "tile.reshape" and min(shape := ir.shape_of(value)) > 1:
-            # As when a descriptor has batch axes, and its block is one matrix.
-            kept = [i for i, size in enumerate(ir.shape_of(producer.operands[0])) if size > 1]
-            if tuple(ir.shape_of(producer.operands[0])[i] for i in kept) == shape:
-                buffer = self._stage(dot, producer.operands[0], None if axis is None else kept[axis])
-                element, layout = contents_of(buffer)
-                type_ = buffer_type(element, SharedLayout(shape, layout.offsets))
-                return builder_after(self._last_step(buffer), dot).op("tilegpu.squeeze", buffer, type=type_)
+    def _stage(self, dot: ir.Operation, value: ir.Value, k_axis: int, instruction: str) -> ir.Value:
+        """A buffer that holds `value`, filled where `value` is made."""
+        element, shape, producer = ir.element_of(value), ir.shape_of(value), ir.producer_of(value)
+        if producer is not None and (axes := _viewed_axes(value)):
+            buffer = self._stage(dot, producer.operands[0], axes[k_axis], instruction)
+            name, layout = "tilegpu.squeeze", SharedLayout(shape, contents_of(buffer)[1].offsets)
+            if producer.name == "tile.permute":
+                name, layout = "tilegpu.transpose", contents_of(buffer)[1].transposed()
+            return builder_after(_last_step(buffer), dot).op(name, buffer, type=buffer_type(element, layout))
 
         runs = [ir.attribute_of(op, RUN) for op in _origins(value) if RUN in op.attributes]
-        matrix = [i for i, size in enumerate(ir.shape_of(value)) if size > 1][-2:] or [rank - 1]
-        natural = runs[0][0] if runs and runs[0][0] in matrix else matrix[-1]
-        key = value, natural if axis is None else axis
-        if key not in self._buffers:
-            element, builder = ir.element_of(value), builder_after(value, dot)
-            layout = swizzled(ir.shape_of(value), size_of(element), key[1])
-            self._buffers[key] = builder.op("tilegpu.alloc", type=buffer_type(element, layout), slots=1)
-            builder.create("tilegpu.write", [self._buffers[key], value])
-            if key[1] != natural:
-                remark(dot, "transposed operand", f"wgmma needs {element} operands to be contiguous along K")
-        return self._buffers[key]
+        matrix = [i for i, size in enumerate(shape) if size > 1][-2:] or [k_axis]
+        axis, size = runs[0][0] if runs and runs[0][0] in matrix else matrix[-1], size_of(element)
+        layout = swizzled(shape, size, axis)
+        if axis != k_axis and instruction == "wgmma" and size != 2:
+            remark(dot, "transposed operand", f"wgmma needs {element} operands to be contiguous along K")
+            layout = swizzled(shape, size, k_axis)
+        elif (
+            axis != k_axis
+            and instruction == "mma"
+            and size == 4
+            and producer
+            and producer.name != "tile.view_load"
+        ):
+            layout = swizzled_across(shape, axis)
+        if (value, layout) not in self._buffers:
+            builder = builder_after(value, dot)
+            self._buffers[value, layout] = builder.op(
+                "tilegpu.alloc", type=buffer_type(element, layout), slots=1
+            )
+            builder.create("tilegpu.write", [self._buffers[value, layout], value])
+        return self._buffers[value, layout]
 
 
 def stage_operands(module: ir.Module) -> None:
     dots = ops_named(ir.kernel_of(module), "tile.dot")
-    # A product feeds the next one from registers only if each warp holds whole rows.
-    stager = _Stager(configuration_of(module), by_rows=any(_is_chained(dot.operands[0]) for dot in dots))
+    stager = _Stager(configuration_of(module), dots)
     for dot in dots:
         stager.rewrite(dot)

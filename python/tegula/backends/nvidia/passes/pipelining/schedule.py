@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from tegula import ir
 from tegula.analysis.effects import EffectsAnalysis
 from tegula.backends.nvidia.configuration import RUN, Configuration, remark
-from tegula.backends.nvidia.layouts.encoding import buffer_type, size_of
+from tegula.backends.nvidia.layouts.encoding import buffer_type, contents_of, size_of
 from tegula.backends.nvidia.layouts.linear import positions
 from tegula.backends.nvidia.layouts.rearrangements import NAMES as REARRANGEMENTS
-from tegula.backends.nvidia.layouts.swizzles import swizzled
+from tegula.backends.nvidia.layouts.swizzles import inner_axis, swizzled
 from tegula.backends.nvidia.passes.pipelining.overlap import deferrable_waits
 from tegula.backends.nvidia.passes.rewriting import (
     ATOMICS,
@@ -57,7 +57,9 @@ def ring_type(load: ir.Operation) -> str:
         return tma_buffer_type(load)
     element, shape = ir.element_of(load.result), ir.shape_of(load.result)
     size, (axis, _) = size_of(element), ir.attribute_of(load, RUN, (len(shape) - 1, 1))
-    return buffer_type(element, swizzled(shape, size, axis))
+    staged = (user.operands[0] for user in users_of(load.result) if user.name == "tilegpu.write")
+    fitting = (ir.element_of(buffer) for buffer in staged if inner_axis(contents_of(buffer)[1]) == axis)
+    return next(fitting, buffer_type(element, swizzled(shape, size, axis)))
 
 
 def is_pure(op: ir.Operation) -> bool:
@@ -161,7 +163,8 @@ def schedule(loop: Loop, effects: EffectsAnalysis, configuration: Configuration)
         positions(ir.shape_of(op.result)).count * size_of(ir.element_of(op.result)) for op in loads
     )
     # With no spare slot, a copy starts only when the iteration has read its own; alone, it overlaps nothing.
-    spare = bool(ops_named(loop.op, "tilegpu.wgmma")) or (depth == 1 and stage_bytes <= _SPARE_SLOT_BYTES)
+    read_late = bool(deferred) or (len(rings) == len(loads) and bool(ops_named(loop.op, "tilegpu.wgmma")))
+    spare = read_late or (depth == 1 and stage_bytes <= _SPARE_SLOT_BYTES)
     return Schedule(loop, loads, *slice_of(loop, inputs), depth, depth + spare, deferred)
 
 
