@@ -105,6 +105,20 @@ def test_a_gpu_kernel_describes_itself():
     assert "SHFL" in kernel.inspect_sass() and kernel.inspect_sass_cfg().lstrip().startswith("digraph")
 
 
+def test_a_linked_library_is_part_of_the_key(tmp_path):
+    @tegula.jit
+    def apply(x):
+        tl.store(x, tl.extra.libdevice.cbrt(tl.load(x)))
+
+    library = tmp_path / "library.ll"
+    for value in (5, 7):
+        library.write_text(f"define float @__nv_cbrtf(float %x) {{\n  ret float {value}.0\n}}\n")
+        x = cuda.to_device(np.ones(1, np.float32))
+        source = ASTSource(apply, {"x": "*fp32"})
+        tegula.compile(source, "cuda:sm_90", {"extern_libs": {"mine": library}})[(1,)](x)
+        assert x.copy_to_host()[0] == value
+
+
 def test_low_occupancy_can_warn(monkeypatch):
     add, arrays = new_add(), on_device()
     add[(2,)](*arrays, 32, 16)

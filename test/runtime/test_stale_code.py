@@ -27,7 +27,8 @@ def outer():
 def plain():
     return 123
 
-import functools, types
+import dataclasses, functools, types
+Frozen = dataclasses.make_dataclass("Frozen", ["inner"], frozen=True)
 cached = functools.cache(functools.partial(plain))
 nested = types.SimpleNamespace(inner=types.SimpleNamespace(size=123))
 
@@ -66,6 +67,7 @@ WAYS = {
         "@tegula.constexpr_function\ndef f():\n    return helpers.nested.inner.size",
         "f()",
     ),
+    "frozen dataclass": ("CONFIG = helpers.Frozen(helpers.Frozen(helpers.VALUE))", "CONFIG.inner.inner"),
     "aggregate": ("", "helpers.Box().value"),
 }
 
@@ -184,6 +186,25 @@ def test_equal_constants_of_different_types_differ():
         4,
         6,
     ]
+
+
+def test_a_change_during_a_compile_does_not_poison_the_cache():
+    value = 1
+
+    @tegula.jit
+    def kernel(out):
+        tl.store(out, value)
+
+    def change(target, options):
+        nonlocal value
+        value = 2
+
+    source = tegula.compiler.ASTSource(kernel, {"out": "*i32"})
+    build = source.build
+    source.build = lambda *args: change(*args) or build(*args)  # As another thread might.
+    assert stored(tegula.compile(source)) == 2
+    value, source.build = 1, build
+    assert stored(tegula.compile(source)) == 1
 
 
 def test_the_portable_key_ignores_where_the_source_lies(tmp_path, monkeypatch):

@@ -136,6 +136,13 @@ def test_native_and_python_launches_agree(sequence, by_position):
     assert not plain._dispatcher._table
 
 
+def test_every_class_of_value_keeps_its_own_kernel():
+    floats = MEMORY.view(np.float32)
+    for value in [*EDGES, *OTHERS, *CONSTANTS] * 2:
+        arguments = {"array": floats[:4], "other": floats[8:12], "value": value}
+        assert outcome(native, arguments, 3) == outcome(plain, arguments, 3)
+
+
 @pytest.mark.parametrize(
     "dtype", [tl.int8, tl.uint8, tl.int16, tl.uint16, tl.uint32, tl.uint64, tl.float64, tl.int1]
 )

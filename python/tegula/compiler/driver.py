@@ -62,7 +62,9 @@ class Request:
 
         # An override is matched to a kernel without its own path or the compiler's version.
         choices = repr(vars(self.options) | {"ir_override": None})
-        identity = digest_of(source.hash(), self.backend.target, choices)
+        self._dependencies = source.dependencies() if isinstance(source, ASTSource) else None
+        digest = source.hash(self._dependencies) if isinstance(source, ASTSource) else source.hash()
+        identity = digest_of(digest, self.backend.target, choices)
         self.folder_name = f"{ir_files.file_name(source.name)}-{identity[:16]}"
         folder = Path(settings.override_dir, self.folder_name) if settings.override_dir else None
         self.overrides = ir_files.find_overrides(folder, self.options)
@@ -86,6 +88,11 @@ class Request:
     def is_cacheable(self) -> bool:
         """The key cannot know what a hook does, and IR locations name files that must be written."""
         return not hooks.edit_stages and not settings.ir_locations
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether something that the kernel reads has changed since the key was made."""
+        return self._dependencies is not None and self._dependencies.changed()
 
     def cached(self) -> CompiledKernel | None:
         lacks_listings = settings.dump_dir and settings.store_binary_only
@@ -146,7 +153,7 @@ def _build(request: Request, times: CompileTimes) -> CompiledKernel:
     start = time.perf_counter_ns()
     kept = request.backend.essential(artifacts) if settings.store_binary_only else artifacts
     stored = archive.pack(metadata.to_json(), kept)
-    if request.is_cacheable:
+    if request.is_cacheable and not request.is_outdated:
         cache.write(request.key, stored)
     times.store_results = (time.perf_counter_ns() - start) // 1000
     # Metadata is read back, so that a fresh kernel is just what a cached one will be.

@@ -116,9 +116,9 @@ class ASTSource:
         power_of_two = divisibility & -divisibility if spelled[0] in "*iu" else 1
         return Runtime(spelled, power_of_two, alias_group=group, is_large=bool(facts.get("tile.large")))
 
-    def hash(self) -> str:
+    def hash(self, dependencies: Dependencies | None = None) -> str:
         """Covers the source, all that it reaches, and the arguments."""
-        return digest_of(self.name, self.dependencies().digest)
+        return digest_of(self.name, (dependencies or self.dependencies()).digest)
 
     def dependencies(self) -> Dependencies:
         return Dependencies(self.fn, tuple(self.arguments.items()))

@@ -7,6 +7,8 @@ changed value can never run stale code.
 from __future__ import annotations
 
 import ast
+import builtins
+import dataclasses
 import enum
 import functools
 import inspect
@@ -34,6 +36,8 @@ def is_capturable(value: Any) -> bool:
     """Whether a kernel may read this from a global. A list or an array could change unseen."""
     if isinstance(value, tuple):
         return all(map(is_capturable, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and value.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+        return all(is_capturable(getattr(value, field.name)) for field in dataclasses.fields(value))
     code = (constexpr, enum.Enum, SourceFunction, types.ModuleType, type)
     return isinstance(value, _PLAIN + code) or inspect.isroutine(value) or is_builtin(value)
 
@@ -146,7 +150,7 @@ class Dependencies:
         if name in cells:
             return self._watch(cells[name], None)
         value = self._watch(function.__globals__, name)
-        return function.__builtins__.get(name, MISSING) if value is MISSING else value
+        return getattr(builtins, name, MISSING) if value is MISSING else value
 
     def _describe(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
@@ -234,7 +238,7 @@ class Dependencies:
         lines = self._watch(vars(function), "lines")
         # What runs as Python at compile time can read any value, where a kernel is refused it.
         runs_as_python = getattr(function, "runs_as_python", False)
-        own = local_names(function)
+        own = local_names(function) - shadowed_constants(function).keys()
         for node in ast.walk(function.tree):
             word = getattr(node, "attr", None) or (isinstance(node, ast.Constant) and node.value)
             self._words.add(word if isinstance(word, str) else "")
@@ -291,9 +295,16 @@ def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested_code(constant)
 
 
+def shadowed_constants(function: SourceFunction) -> dict[str, constexpr]:
+    """The `constexpr` globals that `function` also assigns. It may read them first, as in `N = N * 2`."""
+    scope, assigned = getattr(function.fn, "__globals__", {}), local_names(function) - set(function.arg_names)
+    return {name: scope[name] for name in sorted(assigned) if isinstance(scope.get(name), constexpr)}
+
+
 def global_names(function: SourceFunction) -> set[str]:
     """The names that `function` reads from outside itself."""
-    return {path[0] for path in _dotted_paths(function.tree.body)} - local_names(function)
+    mentioned = {path[0] for path in _dotted_paths(function.tree.body)}
+    return (mentioned - local_names(function)) | shadowed_constants(function).keys()
 
 
 def _dotted_paths(statements: list[ast.stmt]) -> set[tuple[str, ...]]:

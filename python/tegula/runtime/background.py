@@ -33,7 +33,7 @@ class CompileJob:
                 setattr(settings, name, value)
         if self.source.hash() != self.digest:
             raise CompilationError(
-                f"{self.source.name} reads a value or module that differs in the process that compiles it"
+                f"{self.source.name} reads a value that has since changed, or differs in this process"
             )
         return compiler.compile(self.source, self.target, self.options)
 
