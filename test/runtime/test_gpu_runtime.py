@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -87,6 +88,31 @@ def test_arrays_that_a_gpu_shares_with_the_host_run_on_the_gpu():
     assert add[(2,)](*arrays, 32, 16).metadata.target == "cuda:sm_90"
     cuda.synchronize()
     assert (arrays[2] == 3).all()
+
+
+def test_any_array_with_the_cuda_interface_is_passed():
+    add, arrays = new_add(), on_device()
+    foreign = [SimpleNamespace(__cuda_array_interface__=each.__cuda_array_interface__) for each in arrays]
+    add[(2,)](*foreign, 32, 16)
+    assert has_sum(arrays)
+    interface = foreign[2].__cuda_array_interface__
+    changes = [
+        {"data": (interface["data"][0], True)},
+        {"typestr": ">f4"},
+        {"data": None},
+        {"mask": arrays[0]},
+    ]
+    for change, reason in zip(changes, ["read-only", "byte-swapped", "malformed", "masked"], strict=True):
+        with pytest.raises(tegula.ArgumentError, match=f"`out` .*{reason}"):
+            add[(2,)](*foreign[:2], SimpleNamespace(__cuda_array_interface__=interface | change), 32, 16)
+
+
+def test_debug_bounds_cover_the_allocation_of_a_view():
+    add, arrays = new_add(debug=True), on_device()
+    add[(2,)](*(each[:1] for each in arrays), 32, 16)
+    assert has_sum(arrays)
+    with pytest.raises(tegula.KernelFault):
+        add[(2,)](arrays[0][16:], *arrays[1:], 32, 16)
 
 
 def test_a_gpu_kernel_describes_itself():

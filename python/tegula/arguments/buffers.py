@@ -102,6 +102,18 @@ def _from_torch(tensor: Any) -> Buffer:
     return Buffer(address, dtype, tensor.device.index, extent, bounds, False, tensor, stream)
 
 
+def _from_device_array(array: Any) -> Buffer:
+    """Ours say more than the CUDA interface can, such as what they are a view of, and say it sooner."""
+    cuda, layout, owner = sys.modules["tegula.cuda"], array._layout, array._owner
+    array._context.check_open()
+    extent = storage = _extent(layout.address, layout.shape, layout.strides, layout.itemsize)
+    if isinstance(owner, cuda.memory.Allocation):
+        storage = owner.address, owner.address + owner.size
+    stream = cuda.streams.handle_of(array.stream) or _LEGACY_STREAM
+    dtype = _numpy_element_type(array.dtype)
+    return Buffer(layout.address, dtype, array.device.id, extent, storage, array.readonly, array, stream)
+
+
 def _device_of(array: Any, address: int) -> int:
     kind, ordinal = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else (0, 0)
     if kind in CUDA_DEVICE_TYPES:
@@ -151,6 +163,8 @@ def as_buffer(value: Any) -> Buffer | None:
     """None if `value` is no array."""
     if isinstance(value, Buffer):
         return value
+    if isinstance(value, getattr(sys.modules.get("tegula.cuda"), "DeviceNDArray", ())):
+        return _from_device_array(value)
     # Mapped and managed arrays are NumPy's too, but a GPU can use them where they are.
     if isinstance(value, np.ndarray) and not hasattr(value, "__cuda_array_interface__"):
         return _from_numpy(value)
