@@ -183,3 +183,42 @@ def test_a_dot_multiplies_infinity_by_masked_zeros():
     b[-1, 0] = np.inf
     kernel[(1,)](a, b, out, 5)
     assert np.isnan(out[:, 0]).all() and (out[:, 1:] == 5).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_float_atomics_from_many_programs_all_count(level, dtype):
+    @tegula.jit
+    def kernel(out, seen, shift):
+        at = tl.arange(0, 45)
+        tl.store(seen + tl.program_id(0) * 45 + at, tl.atomic_add(out + shift + at, 1.0, at != 20))
+
+    for shift in (0, 3):
+        out, seen = np.zeros(48, dtype), np.zeros((2000, 45), dtype)
+        kernel[(2000,)](out, seen, shift)
+        assert out[shift : shift + 45].tolist() == [2000] * 20 + [0] + [2000] * 24
+        assert (np.sort(np.delete(seen, 20, 1), 0) == np.arange(2000)[:, None]).all()
+
+
+def test_flat_indices_split_into_rows_and_columns(level):
+    @tegula.jit
+    def kernel(table, out, start, width):
+        at = tl.program_id(0) * 40 + tl.arange(0, 40)
+        flat = at + start
+        tl.store(out + at, tl.load(table + 500 + flat % width) + 1000 * tl.load(table + 500 + flat // width))
+
+    table, out = np.arange(1000, dtype=np.int32), np.zeros(400, np.int32)
+    for start, width in [(0, 100), (-130, 100), (7, 3), (50, -90)]:
+        kernel[(10,)](table, out, start, width)
+        flat = np.arange(400) + start
+        np.testing.assert_array_equal(out, 500 + np.fmod(flat, width) + 1000 * (500 + np.trunc(flat / width)))
+
+
+def test_an_update_in_place_through_repeated_addresses_happens_once(level):
+    @tegula.jit
+    def kernel(x, n):
+        at = tl.arange(0, 100) % n
+        tl.store(x + at, tl.load(x + at) + 1)
+
+    x = np.zeros(32, np.int32)
+    kernel[(1,)](x, 32)
+    assert (x == 1).all()

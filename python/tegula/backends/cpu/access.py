@@ -22,6 +22,13 @@ def _reversed(code: Code, vector: Any) -> Any:
     return vector and code.shuffle(vector, vector, range(width_of(vector) - 1, -1, -1))
 
 
+def _spread_out(code: Code, vector: Any, width: int, spread: int) -> ir.Value:
+    """Each lane followed by `spread - 1` zeros. None stands for a mask that is all true."""
+    vector = vector or code.constant(1, vector_type("i1", width))
+    picks = [width if lane % spread else lane // spread for lane in range(spread * width)]
+    return code.shuffle(vector, code.constant(0, vector.type), picks)
+
+
 def _has_masked_moves(code: Code, size: int) -> bool:
     return code.machine.vector_bytes == 64 or (code.machine.vector_bytes == 32 and size >= 4)
 
@@ -108,6 +115,14 @@ def load(
             spread = stride // size
             span = code.load(code.pointer(address.base, origin), element, width * spread)
             return Varying(code.shuffle(span, span, range(0, width * spread, spread)))
+        if stride in (2 * size, 4 * size) and _has_masked_moves(code, size):
+            spread = stride // size
+            lanes, rest = (
+                _spread_out(code, active, width, spread),
+                fill and _spread_out(code, fill, width, spread),
+            )
+            span = code.load(code.pointer(address.base), element, width * spread, lanes, rest)
+            return Varying(code.shuffle(span, span, range(0, width * spread, spread)))
         return Varying(*gather())
     first, in_a_row, equal = _test_steps(code, address, size, width)
     return Varying(
@@ -147,14 +162,8 @@ def store(
         row(address.base)
     elif stride == -size:
         row(code.sub(address.base, size * (width - 1)), _reversed(code, vector), _reversed(code, active))
-    elif stride == 2 * size and _has_masked_moves(code, size):
-        lanes = code.constant(1, vector_type("i1", width)) if active is None else active
-        picks = [lane // 2 + width * (lane % 2) for lane in range(2 * width)]
-        row(
-            address.base,
-            code.shuffle(vector, vector, picks),
-            code.shuffle(lanes, code.constant(0, lanes.type), picks),
-        )
+    elif stride in (2 * size, 4 * size) and _has_masked_moves(code, size):
+        row(address.base, *(_spread_out(code, x, width, stride // size) for x in (vector, active)))
     else:
         scatter()
 

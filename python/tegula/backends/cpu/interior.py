@@ -1,7 +1,7 @@
 """The run-time test for a tile's interior, where every mask is true and no index wraps around.
 
 It bounds each integer tile by interval arithmetic on scalars, once per nest. If the test passes, the
-nest runs with no masks and with `offsets % n` as plain offsets.
+nest runs with no masks, `offsets % n` is plain offsets, and `offsets // n` is a scalar.
 """
 
 from __future__ import annotations
@@ -33,8 +33,9 @@ class Interior:
         self._ranges: dict[ir.Value, _Range | None] = {}
         self._conditions: list[Any] = []
         self.true_masks: set[ir.Value] = set()
-        self.unwrapped: set[ir.Value] = set()
-        """Remainders and zero extensions that leave their operand's value as it is."""
+        self.unwrapped: dict[ir.Value, Int] = {}
+        """A quotient's one value, or how far a remainder or zero extension is below its operand."""
+        self._wraps: dict[ir.Value, Int] = {}
         self.is_complete = True
         """Whether every mask is gone, and every remainder in an address."""
 
@@ -43,7 +44,7 @@ class Interior:
             if len(op.operands) > _ACCESSES[op.name]:
                 self._assume_true(op.operands[_ACCESSES[op.name]])
             for tile, _ in kernel.fused_tree([op.operands[0]]):
-                self._assume_unwrapped(tile)
+                self.assume_unwrapped(tile)
         self.holds = self._code.all_of(list({id(c): c for c in self._conditions}.values()))
         """A Python bool, or an i1."""
 
@@ -113,35 +114,43 @@ class Interior:
             conditions.append(self._code.test("sle", 0, small.low))
         return [*conditions, *small.conditions, *large.conditions]
 
-    def _assume_unwrapped(self, tile: ir.Value) -> None:
+    def assume_unwrapped(self, tile: ir.Value) -> None:
         op = ir.producer_of(tile)
         if op is None or tile in self.unwrapped:
             return
-        if op.name in REMAINDERS or (op.name == "arith.extui" and ir.element_of(op.operands[0]) == "i32"):
-            if self._require(self._stays_in_range(op)):
-                self.unwrapped.add(tile)
+        if op.name in DIVISIONS or (op.name == "arith.extui" and ir.element_of(op.operands[0]) == "i32"):
+            found = self._range(tile)
+            if self._require(found.conditions if found else [False]):
+                self.unwrapped[tile] = self._wraps.get(tile, 0)
                 for inner, _ in self._kernel.fused_tree([op.operands[0]]):
-                    self._assume_unwrapped(inner)
+                    self.assume_unwrapped(inner)
         elif tile in self._kernel.held and ir.element_of(tile) != "i1":
             self.is_complete = False
 
-    def _stays_in_range(self, op: ir.Operation) -> list[Any]:
-        ranges = [self._range(operand) for operand in op.operands]
-        if ranges[0] is None or ranges[-1] is None:
-            return [False]
-        conditions = [self._code.test("sle", 0, ranges[0].low), *ranges[0].conditions]
-        if op.name in REMAINDERS:
-            # A tile that spans a constant modulus wraps always: do not let it spoil the test for masks.
-            strides, shape = self._kernel.plan.strides.of(op.operands[0]), ir.shape_of(op.result)
-            span = sum(abs(s) * (n - 1) for s, n in zip(strides, shape, strict=True) if isinstance(s, int))
-            if (
-                isinstance(ranges[-1].low, int)
-                and not isinstance(ranges[0].low, int)
-                and span >= ranges[-1].low
-            ):
-                return [False]
-            conditions += [self._code.test("slt", ranges[0].high, ranges[-1].low), *ranges[-1].conditions]
-        return conditions
+    def _divided_range(self, op: ir.Operation) -> _Range | None:
+        """Of a quotient or remainder, if all the tile's elements have one quotient."""
+        code, (dividend, divisor) = self._code, map(self._range, op.operands)
+        if dividend is None or divisor is None or any(self._kernel.plan.strides.of(op.operands[1])):
+            return None
+        # A tile that spans a constant divisor never has: do not let it spoil the test for masks.
+        strides, shape = self._kernel.plan.strides.of(op.operands[0]), ir.shape_of(op.result)
+        span = sum(abs(s) * (n - 1) for s, n in zip(strides, shape, strict=True) if isinstance(s, int))
+        if isinstance(divisor.low, int) and span >= divisor.low:
+            return None
+        quotient = code.div(dividend.low, code.max(divisor.low, 1))
+        passed = code.mul(quotient, divisor.low)
+        low, high = code.sub(dividend.low, passed), code.sub(dividend.high, passed)
+        tests = code.test("sle", 0, dividend.low), code.test("slt", high, divisor.low)
+        conditions = (
+            *tests,
+            code.test("eq", divisor.low, divisor.high),
+            *dividend.conditions,
+            *divisor.conditions,
+        )
+        self._wraps[op.result] = passed if op.name in REMAINDERS else quotient
+        return (
+            _Range(low, high, conditions) if op.name in REMAINDERS else _Range(quotient, quotient, conditions)
+        )
 
     def _range(self, tile: ir.Value) -> _Range | None:
         if tile not in self._ranges:
@@ -171,9 +180,11 @@ class Interior:
             return _Range(number, number) if limit == _LIMITS["i32"] else self._within(number, number, limit)
         if source_axes(op) is not None or op.name in ("tile.hint", "arith.extsi"):
             return self._range(op.operands[0])
-        if op.name in REMAINDERS or op.name == "arith.extui":
+        if op.name in DIVISIONS:
+            return self._divided_range(op)
+        if op.name == "arith.extui":
             found = self._range(op.operands[0])
-            return found and found._replace(conditions=tuple(self._stays_in_range(op)))
+            return found and found._replace(conditions=(code.test("sle", 0, found.low), *found.conditions))
         if op.name not in ("arith.addi", "arith.subi", "arith.muli"):
             return None
         a, b = map(self._range, op.operands)

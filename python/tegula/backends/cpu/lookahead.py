@@ -10,7 +10,7 @@ import dataclasses
 import math
 
 from tegula import ir
-from tegula.analysis.address.strides import REMAINDERS, Step
+from tegula.analysis.address.strides import Step
 from tegula.backends.cpu.ahead import ScalarsAhead, Unpredictable
 from tegula.backends.cpu.code import byte_size
 from tegula.backends.cpu.interior import Interior
@@ -19,6 +19,7 @@ from tegula.backends.cpu.moves import corner_and_strides
 from tegula.backends.cpu.nests import Nest
 from tegula.backends.cpu.plan import needs_held_source
 from tegula.backends.cpu.prefetch import LINE_BYTES, Prefetcher, Region
+from tegula.backends.cpu.stores import SHORTEST_STREAMED_ROW
 
 
 def look_ahead(kernel: Kernel, block: ir.Block, next_program: list[ir.Value] | None = None) -> Prefetcher:
@@ -40,11 +41,7 @@ def look_ahead(kernel: Kernel, block: ir.Block, next_program: list[ir.Value] | N
     coming.kernel.program = next_program or kernel.program
     regions = {}
     for op in ir.operations_of(block):
-        if (
-            op.name == "tile.load"
-            and _is_worth_fetching(kernel, op)
-            and _moves(op.operands[0], block, bool(next_program))
-        ):
+        if _is_worth_fetching(kernel, op) and _moves(op.operands[0], block, bool(next_program)):
             try:
                 regions[op] = _region(coming.kernel, op)
             except Unpredictable:
@@ -52,10 +49,21 @@ def look_ahead(kernel: Kernel, block: ir.Block, next_program: list[ir.Value] | N
     return Prefetcher(kernel.code, block, regions)
 
 
-def _is_worth_fetching(kernel: Kernel, load: ir.Operation) -> bool:
-    shape, strides = ir.shape_of(load.result), kernel.plan.strides.of(load.operands[0])
-    size = math.prod(shape) * byte_size(ir.element_of(load.result))
-    return size >= 4 * LINE_BYTES and 1 in strides and Step.IRREGULAR not in strides
+def _is_worth_fetching(kernel: Kernel, op: ir.Operation) -> bool:
+    if op.name not in ("tile.load", "tile.store"):
+        return False
+    shape, strides = ir.shape_of(op.operands[0]), kernel.plan.strides.of(op.operands[0])
+    if 1 not in strides or Step.IRREGULAR in strides:
+        return False
+    # The hardware fetches ahead of a long row of stores by itself, if they are not streamed.
+    is_long_row = shape[strides.index(1)] * _element_bytes(op) >= SHORTEST_STREAMED_ROW
+    return math.prod(shape) * _element_bytes(op) >= 4 * LINE_BYTES and not (
+        op.name == "tile.store" and is_long_row
+    )
+
+
+def _element_bytes(access: ir.Operation) -> int:
+    return byte_size(ir.pointee_of(ir.element_of(access.operands[0])))
 
 
 def _moves(pointers: ir.Value, block: ir.Block, with_program: bool) -> bool:
@@ -73,15 +81,14 @@ def _moves(pointers: ir.Value, block: ir.Block, with_program: bool) -> bool:
     return False
 
 
-def _region(kernel: Kernel, load: ir.Operation) -> Region:
-    pointers = load.operands[0]
+def _region(kernel: Kernel, access: ir.Operation) -> Region:
+    pointers, kernel = access.operands[0], dataclasses.replace(kernel, held={})
     unchecked = Interior(kernel, [])
-    for tile, _ in dataclasses.replace(kernel, held={}).fused_tree([pointers]):
+    for tile, _ in kernel.fused_tree([pointers]):
         op = ir.producer_of(tile)
         if op is None or not kernel.plan.is_index(tile) or needs_held_source(op):
             raise Unpredictable
-        if op.name in REMAINDERS:
-            unchecked.unwrapped.add(tile)
-    first, strides = corner_and_strides(Nest(dataclasses.replace(kernel, held={}), unchecked), pointers)
+        unchecked.assume_unwrapped(tile)
+    first, strides = corner_and_strides(Nest(kernel, unchecked), pointers)
     inner = kernel.plan.strides.of(pointers).index(1)
-    return Region(first, ir.shape_of(pointers), strides, inner, byte_size(ir.element_of(load.result)))
+    return Region(first, ir.shape_of(pointers), strides, inner, _element_bytes(access))

@@ -10,7 +10,7 @@ from typing import Any
 from tegula.backends import llvm
 from tegula.errors import SettingError
 
-_SSE = frozenset({"sse2", "ssse3", "sse4.1", "sse4.2"})
+_SSE = frozenset({"cx16", "sse2", "ssse3", "sse4.1", "sse4.2"})
 _AVX2 = _SSE | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd"}
 # name: (architecture, LLVM's CPU, features)

@@ -152,16 +152,25 @@ class Nest:
             if tile in self.interior.true_masks:
                 return Uniform(self.code.constant(1, "i1"))
             if tile in self.interior.unwrapped:
-                return self._unwrapped(self.lanes(op.operands[0], index), ir.element_of(tile), index)
+                return self._unwrapped(op, self.interior.unwrapped[tile], index)
         if tile in self.kernel.held:
             return self.kernel.scratch.read(self.kernel.held[tile], index)
         return self.compute(op, index)
 
-    def _unwrapped(self, lanes: Lanes, element: str, index: Index) -> Lanes:
+    def _unwrapped(self, op: ir.Operation, amount: Int, index: Index) -> Lanes:
+        code, element = self.code, ir.element_of(op.result)
+        amount = code.integer(code.resize(amount, element), element)
+        if op.name in ("arith.divsi", "arith.divui"):
+            return Uniform(amount)
+        lanes = self.lanes(op.operands[0], index)
         if isinstance(lanes, Linear):
-            return Linear(self.code.resize(lanes.base, element), self.code.resize(lanes.stride, element))
-        assert isinstance(lanes, (Uniform, Varying))
-        return type(lanes)(self.code.resize(lanes.value, element))
+            return Linear(
+                code.sub(code.resize(lanes.base, element), amount), code.resize(lanes.stride, element)
+            )
+        if isinstance(lanes, Uniform):
+            return Uniform(code.sub(code.resize(lanes.value, element), amount))
+        vector = code.resize(dense(code, lanes, index.width), element)
+        return Varying(code.sub(vector, code.splat(amount, index.width)))
 
     def compute(self, op: ir.Operation, index: Index) -> Lanes:
         """The result of a fusible operation."""

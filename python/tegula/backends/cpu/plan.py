@@ -171,7 +171,33 @@ class Plan:
         users = [(use.owner.operation, use.operand_number) for use in op.result.uses]
         if any(operand == 0 and needs_held_source(user) for user, operand in users):
             return True
-        return bool(sinks) and self._is_overwritten(op, max(self._reach(s.anchor, op.block) for s in sinks))
+        if op.name != "tile.load" or not sinks:
+            return False
+        ends = (self._reach(sink.anchor, op.block) - self._updates_in_place(op, sink) for sink in sinks)
+        return self._is_overwritten(op, max(ends))
+
+    def _updates_in_place(self, load: ir.Operation, sink: Sink) -> bool:
+        """Whether `sink` stores each element just where it was loaded from, and nowhere twice."""
+        store, pointers = sink.anchor, load.operands[0]
+        if (
+            store.name != "tile.store"
+            or sink.path
+            or store.block != load.block
+            or store.operands[0] != pointers
+        ):
+            return False
+        if self.strides.of(pointers) not in ((1,), (-1,)):
+            return False
+        pending, seen = [pointers], set()
+        while pending:
+            if (
+                ir.shape_of(tile := pending.pop())
+                and (op := ir.producer_of(tile)) is not None
+                and op not in seen
+            ):
+                seen.add(op)
+                pending += op.operands
+        return not any(op.name in REMAINDERS for op in seen)
 
     def _is_overwritten(self, op: ir.Operation, until: int) -> bool:
         """Whether `op` is a load whose memory may change by `until`. A load reads before any later store."""

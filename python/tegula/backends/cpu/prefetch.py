@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
 from tegula import ir
 from tegula.backends.cpu.code import Code, Int
 from tegula.backends.cpu.lanes import Index
+from tegula.backends.cpu.scratch import packed_strides
 
 LINE_BYTES = 64
 _LARGEST_TILE_BYTES = 256 << 10  # More than this would push the present tiles out of the L2 cache.
@@ -61,11 +63,21 @@ class Prefetcher:
             return
         sharers = [op for op in self._nests if ir.shape_of(op.operands[0]) == shape]
         for _, region in self._small_regions():
-            if region.shape != shape or region.inner != index.axis:
+            if region.shape != shape or index.axis is None:
                 continue
-            along = code.add(index.coordinates[region.inner], sharers.index(anchor) * shape[region.inner])
+            coordinates = index.coordinates
+            if region.inner != index.axis:
+                # The nest runs across the region's rows: fetch the element with the same number along them.
+                number = functools.reduce(
+                    code.add, map(code.mul, coordinates, packed_strides(shape, 1, index.axis))
+                )
+                strides = packed_strides(shape, 1, region.inner)
+                coordinates = tuple(
+                    code.rem(code.div(number, s), n) for s, n in zip(strides, shape, strict=True)
+                )
+            along = code.add(coordinates[region.inner], sharers.index(anchor) * shape[region.inner])
             address = code.add(region.first, code.div(code.mul(along, region.element_bytes), len(sharers)))
-            for axis, coordinate in enumerate(index.coordinates):
+            for axis, coordinate in enumerate(coordinates):
                 if axis != region.inner:
                     address = code.add(address, code.mul(coordinate, region.strides[axis]))
             prefetch_lines(code, address, 0, 1)

@@ -18,14 +18,14 @@ from tegula.backends.cpu.nests import Nest, in_versions
 # An output this large leaves the caches before anyone reads it, so fetching its lines is wasted.
 # On Zen 5, copying 64 MB takes 2.8 ms with streaming stores and 3.9 ms without.
 _STREAMING_BYTES = 24 << 20
-_SHORTEST_STREAMED_ROW = 1024  # A row's partly written first and last lines are slow.
+SHORTEST_STREAMED_ROW = 1024  # A row's partly written first and last lines are slow.
 
 
 def _bypasses_caches(kernel: Kernel, op: ir.Operation, axis: int) -> Any:
     """False, or a run-time test of whether this store writes more in one launch than caches hold."""
     code, plan, tile = kernel.code, kernel.plan, op.operands[1]
     size, shape = byte_size(ir.element_of(tile)), ir.shape_of(tile)
-    if not code.machine.is_x86 or plan.has_fences or shape[axis] * size < _SHORTEST_STREAMED_ROW:
+    if not code.machine.is_x86 or plan.has_fences or shape[axis] * size < SHORTEST_STREAMED_ROW:
         return False
     if plan.effects.may_overlap(plan.effects.origins(op.operands[0]), plan.reads):
         return False
