@@ -1,5 +1,6 @@
 """What the NVIDIA back end makes of kernels, and what it says when it cannot."""
 
+import re
 import subprocess
 import sys
 
@@ -13,9 +14,10 @@ from examples.softmax import softmax_kernel
 import tegula
 import tegula.language as tl
 from tegula import sim
+from tegula.backends.nvidia.architectures import ARCHITECTURES
 from tegula.cli import main
 from tegula.compiler import ASTSource
-from tegula.errors import KernelFault, OutOfResources, SettingError
+from tegula.errors import CompilationError, KernelFault, OutOfResources, SettingError
 
 
 def build(kernel, arch, constants, element="fp16", **options):
@@ -65,6 +67,44 @@ def test_every_architecture_assembles_with_tensor_cores(arch, element, instructi
     assert instruction in compiled.asm["sass"]
     assert "LDGSTS" in compiled.asm["sass"]
     assert compiled.metadata.backend["remarks"] == []
+
+
+@tegula.jit
+def assorted_kernel(x_ptr, y_ptr, bytes_ptr, n):
+    ours = tl.make_tensor_descriptor(x_ptr + tl.program_id(0) * 64, [n, n], [n, 1], [32, 32])
+    launchers = tl.make_tensor_descriptor(y_ptr, [n, n], [n, 1], [32, 32])
+    tile = ours.load([0, 0]) + launchers.load([0, 0])
+    launchers.store([0, 0], tl.log(tile).to(tl.float8e4nv).to(tl.bfloat16))
+    tl.atomic_add(x_ptr + tl.arange(0, 32), tl.max(tile, 0), sem="relaxed")
+    tl.device_print("old", tl.atomic_max(bytes_ptr.to(tl.pointer_type(tl.int8)), 1))
+
+
+@pytest.mark.parametrize("sm", ARCHITECTURES)
+def test_every_architecture_assembles_assorted_operations(sm):
+    sass = build(assorted_kernel, f"sm_{sm}", {}, "bf16").asm["sass"]
+    assert ("UTMALDG" in sass) == (sm >= 90)
+
+
+def test_ptxas_leaves_a_wgmma_in_flight():
+    sass = build(matmul_kernel, "sm_90", blocks(64, 64, 32)).asm["sass"]
+    assert re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", sass) == ["0x1", "0x0"]
+
+
+@tegula.jit
+def log_kernel(x):
+    tl.store(x, tl.log(tl.load(x)))
+
+
+def test_extern_libs_come_before_libdevice(simulated, tmp_path):
+    library, x = tmp_path / "own.ll", np.full(1, 21, np.float32)
+    with pytest.raises(SettingError, match="cannot be read"):
+        log_kernel[(1,)](x, extern_libs={"own": library})
+    library.write_text("not LLVM")
+    with pytest.raises(CompilationError, match="cannot be linked"):
+        log_kernel[(1,)](x, extern_libs={"own": library})
+    library.write_text("define float @__nv_logf(float %x) { %y = fadd float %x, %x ret float %y }")
+    log_kernel[(1,)](x, extern_libs={"own": library})
+    assert x[0] == 42
 
 
 @pytest.mark.parametrize(

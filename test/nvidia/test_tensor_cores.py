@@ -241,6 +241,26 @@ def test_persistent_products_over_views(arch, rng, kind, stages, flat):
 
 
 @tegula.jit
+def shrinking_kernel(a, b, out, tiles, n):
+    steps = tl.arange(0, 16)
+    for tile in tl.range(0, tiles, 2, flatten=True):
+        cols = (tile // (tiles - tile) * 16 + steps) % n  # Negative for the tile after the last.
+        acc = tl.zeros((16, 16), tl.float32)
+        for k in range(0, n, 16):
+            x = tl.load(a + steps[:, None] * n + k + steps[None, :])
+            acc += tl.dot(x, tl.load(b + (k + steps)[:, None] * n + cols[None, :]))
+        tl.store(out + tile * 128 + steps[:, None] * 16 + steps[None, :], acc)
+
+
+def test_no_sign_is_checked_for_an_iteration_past_the_end(arch, rng):
+    a, b = (rng.integers(-2, 3, shape).astype(np.float16) for shape in ((16, 48), (48, 48)))
+    kernel = shrinking_kernel[(1,)](a, b, out := np.zeros((2, 16, 16), np.float32), 3, 48)
+    np.testing.assert_array_equal(out, [a @ b[:, :16], a @ b[:, 32:]])
+    assert "trap" in kernel.asm["ptx"]
+    assert kernel.metadata.backend["remarks"] == []
+
+
+@tegula.jit
 def batch_kernel(a, b, out, n):
     acc = tl.zeros((64, 32), tl.float32)
     for i in tl.range(n, loop_unroll_factor=2):

@@ -32,6 +32,11 @@ class Architecture(NamedTuple):
         return self.sm >= 90
 
     @property
+    def builds_tensor_maps(self) -> bool:
+        """`tensormap.replace` exists only in targets such as sm_90a, whose code runs on no later chip."""
+        return self.processor.endswith("a")
+
+    @property
     def has_fp8(self) -> bool:
         return self.sm >= 89
 

@@ -90,7 +90,10 @@ class _Rewriter:
             return builder.op(
                 producer.name, producer.operands[0], type=type_, origin=producer.attributes["origin"]
             )
-        convert = builder.create("tilegpu.convert", [value], [type_])
+        # As late as it can be, when earlier buffers are dead, but outside any loop that leaves it unchanged.
+        block = value.owner if producer is None else producer.block
+        place = next(op for op in (user, *ancestors(user)) if op.block == block)
+        convert = ir.Builder(place, user.location).create("tilegpu.convert", [value], [type_])
         loop = next((outer for outer in ancestors(convert) if outer.name in _LOOPS), None)
         if loop is not None and not ops_named(loop, *_LOOPS):
             reason = f"a tile of shape {list(layout.shape)} moves between threads in every iteration"

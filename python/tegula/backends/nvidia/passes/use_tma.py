@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tegula import ir
 from tegula.analysis.address.axes import AxisAnalysis
+from tegula.backends.nvidia.architectures import Architecture
 from tegula.backends.nvidia.configuration import configuration_of, remark
 from tegula.backends.nvidia.layouts.encoding import buffer_type, contents_of, size_of
 from tegula.backends.nvidia.layouts.linear import SharedLayout, cover
@@ -45,19 +46,19 @@ def offsets_of(access: ir.Operation) -> list[ir.Value]:
 
 def tma_filter(module: ir.Module) -> Callable[[ir.Operation], bool]:
     """Says whether TMA can do every access of a `tile.make_view`."""
-    kernel = ir.kernel_of(module)
+    kernel, architecture = ir.kernel_of(module), configuration_of(module).architecture
     accesses = ops_named(kernel, "tile.view_load", "tile.view_store")
-    if not accesses or not configuration_of(module).architecture.has_tma:
+    if not accesses or not architecture.has_tma:
         return lambda view: False
     facts, refused = AxisAnalysis(kernel), set()
     for access in accesses:
-        if obstacle := _obstacle(access, facts):
+        if obstacle := _obstacle(access, facts, architecture):
             remark(access, "no TMA", obstacle)
             refused.add(access.operands[0])
     return lambda view: view.result not in refused
 
 
-def _obstacle(access: ir.Operation, facts: AxisAnalysis) -> str | None:
+def _obstacle(access: ir.Operation, facts: AxisAnalysis, architecture: Architecture) -> str | None:
     view, shape = access.operands[0].owner.operation, ir.shape_of(_block_of(access))
     size = size_of(ir.element_of(_block_of(access)))
     if len(shape) > 5 or any(n != cover(n) for n in shape) or any(n > _LONGEST_BOX for n in shape[:-1]):
@@ -72,7 +73,10 @@ def _obstacle(access: ir.Operation, facts: AxisAnalysis) -> str | None:
     stores = access.name == "tile.view_store"
     if known[-1] * size % 16 or (stores and min(known) < 0):
         return "the last offset must be a multiple of 16 bytes, and a store's offsets not negative"
-    if "aligned" in view.attributes:
+    is_descriptor = "aligned" in view.attributes
+    if not host_operands(view) and not (is_descriptor and architecture.builds_tensor_maps):
+        return "the view's base, shape and strides must be kernel arguments or constants"
+    if is_descriptor:
         return None
     if stores and not all(facts[offset].likely_nonnegative for offset in offsets_of(access)):
         return "a store's offsets may be negative"
@@ -80,9 +84,7 @@ def _obstacle(access: ir.Operation, facts: AxisAnalysis) -> str | None:
     steps = [facts[value].axes[0].divisibility * size for value in (*strides, offsets_of(access)[-1])]
     if ir.constant_of(last) != 1 or min(facts[base].axes[0].divisibility, *steps) < 16:
         return "the last stride must be 1, and the base, other strides and last offset multiples of 16 bytes"
-    return (
-        None if host_operands(view) else "a block pointer's base, shape and strides must be kernel arguments"
-    )
+    return None
 
 
 def tma_buffer_type(access: ir.Operation) -> str:

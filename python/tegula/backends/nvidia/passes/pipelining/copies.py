@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tegula import ir
+from tegula.analysis.address.axes import NONNEGATIVE
 from tegula.backends.nvidia.configuration import RUN
 from tegula.backends.nvidia.passes.pipelining.schedule import Schedule, fills_with_zeros, ring_type
 from tegula.backends.nvidia.passes.rewriting import clone, mask_of, replace
@@ -11,6 +12,14 @@ from tegula.backends.nvidia.passes.use_tma import make_mbarriers, offsets_of, ta
 
 def _slot(builder: ir.Builder, ring: ir.Value, index: ir.Value) -> ir.Value:
     return builder.op("tilegpu.slot", ring, index)
+
+
+def run_ahead(builder: ir.Builder, op: ir.Operation, renamed: dict, enabled: ir.Value) -> None:
+    """Copies a pure operation into an iteration that may lie past the end, where no check may fail."""
+    copy = clone(builder, op, renamed)
+    for division in [each for each in (copy, *ir.walk(copy)) if NONNEGATIVE in each.attributes]:
+        before, dividend = ir.Builder(division), division.operands[0]
+        division.operands[0] = before.select(enabled, dividend, before.constant(0, dividend.type))
 
 
 def _narrowed_mask(builder: ir.Builder, load: ir.Operation, renamed: dict, enabled: ir.Value) -> ir.Value:
@@ -37,7 +46,7 @@ class Copies:
         """Starts the loads of the iteration whose index and carried values are in `renamed`."""
         for op in self._schedule.ahead:
             if op.name != "tile.load":
-                clone(builder, op, renamed)
+                run_ahead(builder, op, renamed, enabled)
                 continue
             # A load of indices runs ahead too, and must not run past the last iteration.
             mask = _narrowed_mask(builder, op, renamed, enabled)
