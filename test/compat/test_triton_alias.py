@@ -82,3 +82,8 @@ def test_liger_kernel(aliased_checks, forced):
 
 def test_inductor(aliased_checks, python):
     aliased_checks(python, "check_inductor.py", TORCHINDUCTOR_COMPILE_THREADS="1")
+
+
+def test_inductor_on_the_simulator(aliased_checks):
+    chosen = "-k", "embedding or index_add or triton_op"
+    aliased_checks(sys.executable, "check_inductor.py", *chosen, TEGULA_TARGET="sim:sm_90")

@@ -18,7 +18,10 @@ TRITON_VERSION = modules.VERSION
 """The release of Triton whose interface the alias follows."""
 
 SITE_FOLDER = str(Path(__file__).with_name("site"))
-"""Holds the distribution that `importlib.metadata` finds, which also names the `torch.compile` back end."""
+"""Holds the distribution that `importlib.metadata` finds, which also names the `torch.compile` back end.
+
+That is an egg-info folder, because wheel builders leave out a dist-info folder other than the wheel's own.
+"""
 
 
 class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):

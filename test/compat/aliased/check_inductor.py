@@ -34,6 +34,15 @@ def launched():
     assert names
 
 
+@pytest.fixture(autouse=True)
+def compiled_for_the_chosen_target():
+    targets = set()
+    hooks.compile_listener.add(listener := lambda metadata, **_: targets.add(metadata["target"]))
+    yield
+    hooks.compile_listener.remove(listener)
+    assert targets <= {(tegula.settings.target or "cpu").replace("sim", "cuda")}
+
+
 def compiled(function, **options):
     return torch.compile(function, backend="tegula", fullgraph=True, **options)
 
