@@ -127,6 +127,7 @@ def load(module: ModuleType) -> None:
         # The object hides its module, in Triton too.
         module.runtime.driver = sys.modules["triton.runtime.driver"].driver
         module.knobs.refresh_knobs()
+        sys.modules[f"{_SHIMS}.language"].spell_dtypes_as_triton()
     for home, names in _FACADES[path].items():
         ours = importlib.import_module(home)
         for entry in ours.__all__ if names == _EVERYTHING else names.split():

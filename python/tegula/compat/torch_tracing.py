@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, ModuleType
@@ -53,20 +54,23 @@ def _example(value: Any) -> Any:
 
 def source_with_globals(original: Callable[..., str], kernel: JITFunction, *args: Any, **kwargs: Any) -> str:
     """Inductor copies a kernel to a new file, with only the globals that Triton would let it read."""
-    source = original(kernel, *args, **kwargs)
-    return source + "".join(f"\n{line}\n" for line in dict.fromkeys(_definitions(kernel, set())))
+    source, definitions = original(kernel, *args, **kwargs), dict(_definitions(kernel, set()))
+    for name in definitions:
+        # Its own definition may name a module of ours, which that file has not imported.
+        source = re.sub(rf"^{name}(: .*)? = .*$", "", source, flags=re.MULTILINE)
+    return source + "".join(f"\n{name} = {spelled}\n" for name, spelled in definitions.items())
 
 
-def _definitions(function: Any, seen: set[int]) -> Iterator[str]:
+def _definitions(function: Any, seen: set[int]) -> Iterator[tuple[str, str]]:
     seen.add(id(function))
     for name, value in _free_names(function.fn):
         if isinstance(value, JITFunction) and name not in function.fn.__code__.co_freevars:
             if id(value) not in seen:
                 yield from _definitions(value, seen)
             if name != value.__name__:
-                yield f"{name} = {value.__name__}"
+                yield name, value.__name__
         elif (spelled := _spell(value)) is not None and not (name == "tl" and value is language):
-            yield f"{name} = {spelled}"
+            yield name, spelled
 
 
 def _free_names(function: Any) -> Iterator[tuple[str, Any]]:

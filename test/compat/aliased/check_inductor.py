@@ -145,17 +145,18 @@ def test_dropout():
 
 
 GAIN = 1.5
+WIDE: tl.constexpr = tl.constexpr(tl.float64)
 
 
 @triton.jit
 def squash(x):
-    return tanh(x) * GAIN
+    return tanh(x.to(WIDE)) * GAIN
 
 
 @triton.jit
-def squash_kernel(x, out, n, BLOCK: tl.constexpr):
+def squash_kernel(x, out, n, TYPE: tl.constexpr, BLOCK: tl.constexpr):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + i, squash(tl.load(x + i, i < n)), i < n)
+    tl.store(out + i, squash(tl.load(x + i, i < n)).to(TYPE), i < n)
 
 
 tuned_kernel = triton.autotune([triton.Config({"BLOCK": size}) for size in (48, 128)], key=["n"])(
@@ -165,7 +166,7 @@ tuned_kernel = triton.autotune([triton.Config({"BLOCK": size}) for size in (48, 
 
 def launch(kernel, x, **constants):
     out = torch.empty_like(x)
-    kernel[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, out, x.numel(), **constants)
+    kernel[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, out, x.numel(), tl.float32, **constants)
     return out
 
 
@@ -201,7 +202,7 @@ def test_triton_op(launched):
 def test_custom_op_that_mutates():
     @custom_op("check::squash_")
     def op(x: torch.Tensor) -> None:
-        squash_kernel[(1,)](x, x, x.numel(), 64)
+        squash_kernel[(1,)](x, x, x.numel(), tl.float32, 64)
 
     def function(x):
         op(y := x + 1)

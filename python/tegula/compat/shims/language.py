@@ -31,3 +31,9 @@ def _log2(number: int) -> int:
 @builtin
 def _is_power_of_two(number: int) -> bool:
     return int(number).bit_count() == 1 and number > 0
+
+
+def spell_dtypes_as_triton() -> None:
+    """Code generators write a dtype's `repr` into files that import only `triton`."""
+    ours = language.dtype.__repr__
+    language.dtype.__repr__ = lambda self: ours(self).replace("tegula.", "triton.", 1)  # type: ignore[method-assign]
