@@ -231,7 +231,7 @@ def test_warm_launches_make_their_own_tensor_maps():
             assert shift[(1,)](*views).metadata.backend["tensor_maps"]
         expected = np.pad(x, ((0, 9), (0, 72)))[1:9, 8:72]
         np.testing.assert_array_equal(arrays[1].copy_to_host(), expected)
-        assert "plan" in names or rows != 5
+        assert ("plan" in names) == (rows == 5)
 
 
 C_PROGRAM = r"""

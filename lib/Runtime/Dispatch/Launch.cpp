@@ -127,7 +127,7 @@ bool launchOnGpu(PyObject *plan, const Grid &grid, Parameters &parameters, void 
 
 bool isGpuPlan(PyObject *plan) { return PyTuple_GET_SIZE(plan) > CpuFields; }
 
-/// `_flatten` in dispatch.py makes the recipe. Whatever is irregular is left for Python to explain.
+/// `flatten_recipe` makes the recipe. Whatever is irregular is left for Python to explain.
 bool encode(PyObject *plan, PyObject *recipe, const Fingerprint &fingerprint, TensorMap &map) {
   constexpr int maxRank = 5, unit = 16, noInterleave = 0, promoteToL2By128 = 2;
   Py_ssize_t at = 0;

@@ -205,26 +205,5 @@ def _route(launcher: Any, metadata: Metadata, binding: Binding, placement: Place
         return None
     from tegula.cuda import driver, streams
 
-    if recipes := metadata.backend.get("tensor_maps"):
-        plan = (*plan, driver.entry_point("cuTensorMapEncodeTiled"), *map(_flatten, recipes))
     undirected = Watch(streams.redirection, "stream", None), Watch(streams.redirection, "kept", None)
     return _Route(tuple(plan), functools.partial(driver.check, "cuLaunchKernel"), undirected)
-
-
-def _flatten(recipe: Mapping[str, Any]) -> tuple[int, ...]:
-    """A tensor map's recipe as numbers, in the order in which `Launch.cpp` reads them."""
-    from tegula.backends.nvidia.descriptors import _ELEMENTS
-    from tegula.cuda import driver
-
-    def source(number: Any) -> tuple[int, int]:
-        return (0, number) if isinstance(number, int) else (1, number["parameter"])
-
-    element, size = _ELEMENTS[recipe["element"]]
-    kind = int(getattr(driver.api().CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"))
-    swizzle = (0, 32, 64, 128).index(recipe["swizzle"])
-    numbers = [kind, size, swizzle, recipe["fill"] == "nan", len(recipe["box"]), 1, recipe["base"]]
-    for count, stride, box in reversed(
-        [*zip(recipe["sizes"], recipe["strides"], recipe["box"], strict=True)]
-    ):
-        numbers += [*source(count), *source(stride), box]
-    return tuple(numbers)

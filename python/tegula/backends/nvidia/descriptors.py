@@ -12,7 +12,7 @@ from tegula.cuda.contexts import Context
 from tegula.cuda.tensor_maps import encode_tiled
 from tegula.errors import ArgumentError
 
-_ELEMENTS = {
+ELEMENTS = {
     **dict.fromkeys(["i1", "i8", "f8E4M3FN", "f8E5M2"], ("UINT8", 1)),
     **{"i16": ("UINT16", 2), "i32": ("UINT32", 4), "i64": ("UINT64", 8)},
     **{"f16": ("FLOAT16", 2), "bf16": ("BFLOAT16", 2), "f32": ("FLOAT32", 4), "f64": ("FLOAT64", 8)},
@@ -38,7 +38,7 @@ def tensor_map(
         name = metadata.parameters[recipe["base"]].name
         return ArgumentError(f"the tensor descriptor over argument `{name}` of {metadata.name} {reason}")
 
-    element, itemsize = _ELEMENTS[recipe["element"]]
+    element, itemsize = ELEMENTS[recipe["element"]]
     address, sizes, (*outer, innermost) = values[recipe["base"]], numbers("sizes"), numbers("strides")
     wants_nan = recipe["fill"] == "nan"
     if min(sizes) <= 0:
@@ -56,3 +56,20 @@ def tensor_map(
     if any(stride % _UNIT or not 0 <= stride < _STRIDE_LIMIT for stride in strides):
         raise refuse(f"has strides of {strides} bytes, which must be multiples of {_UNIT} from 0 to 2**40")
     return encode_tiled(element, address, sizes, strides, recipe["box"], recipe["swizzle"], wants_nan)
+
+
+def flatten_recipe(recipe: Mapping[str, Any]) -> tuple[int, ...]:
+    """A tensor map's recipe as numbers, in the order in which `Dispatch/Launch.cpp` reads them."""
+
+    def source(number: Any) -> tuple[int, int]:
+        return (0, number) if isinstance(number, int) else (1, number["parameter"])
+
+    element, size = ELEMENTS[recipe["element"]]
+    kind = int(getattr(driver.api().CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"))
+    swizzle = (0, 32, 64, 128).index(recipe["swizzle"])
+    numbers = [kind, size, swizzle, recipe["fill"] == "nan", len(recipe["box"]), 1, recipe["base"]]
+    for count, stride, box in reversed(
+        [*zip(recipe["sizes"], recipe["strides"], recipe["box"], strict=True)]
+    ):
+        numbers += [*source(count), *source(stride), box]
+    return tuple(numbers)

@@ -18,7 +18,7 @@ import numpy as np
 from tegula import hooks, settings, sim
 from tegula.backends.faults import RECORD_WORDS, fault_error
 from tegula.backends.interface import Buffer, Grid, Metadata
-from tegula.backends.nvidia.descriptors import tensor_map
+from tegula.backends.nvidia.descriptors import flatten_recipe, tensor_map
 from tegula.backends.nvidia.host_arrays import HostArrays
 from tegula.backends.slots import encoder_of
 from tegula.cuda import driver, memory, streams
@@ -99,18 +99,22 @@ class CudaLauncher:
             loaded = self._loaded.setdefault(context, LoadedKernel(self._metadata, self._artifacts, context))
         return loaded
 
-    def native(self, device: int | None = None) -> tuple[int, ...] | None:
+    def native(self, device: int | None = None) -> tuple[Any, ...] | None:
         """What native code needs to launch on device arrays of one stream, or None if that takes Python.
 
         The addresses of cuLaunchKernel and cuCtxGetCurrent, the context, the function, the threads, the
-        dynamic shared memory and the three limits of the grid. They are valid for as long as this object.
+        dynamic shared memory and the three limits of the grid; then, if there are tensor maps, the address
+        of their encoder and a recipe for each. They are valid for as long as this object.
         """
-        if self._tensor_maps or self._scratch_bytes or self._has_checks or self._cooperative:
+        if self._scratch_bytes or self._has_checks or self._cooperative:
             return None
         loaded = self.function(device)
         loaded.function.code.outlive_close()
         entries = driver.entry_point("cuLaunchKernel"), driver.entry_point("cuCtxGetCurrent")
-        return *entries, loaded.context, loaded.handle, loaded.threads, loaded.shared, *loaded.max_grid
+        plan = *entries, loaded.context, loaded.handle, loaded.threads, loaded.shared, *loaded.max_grid
+        if not self._tensor_maps:
+            return plan
+        return *plan, driver.entry_point("cuTensorMapEncodeTiled"), *map(flatten_recipe, self._tensor_maps)
 
     def __call__(self, grid: Grid, arguments: Sequence[Buffer | int | float], stream: int | None) -> None:
         buffers = {i: argument for i, argument in enumerate(arguments) if isinstance(argument, Buffer)}
