@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tegula.compiler.c_export.functions import Function, indented
 
-# Those that decide which code LLVM emits, and that GCC 10 and Clang 9 can both test for.
+# Those that decide which code LLVM emits, and that `__builtin_cpu_supports` has a name for.
 _TESTED_FEATURES = (
     *("sse4.2", "avx", "avx2", "fma", "bmi2", "gfni", "avx512f", "avx512bw", "avx512dq", "avx512vl"),
     *("avx512vbmi", "avx512vbmi2", "avx512vnni", "avx512bf16"),
