@@ -394,7 +394,8 @@ class Generator:
         start = (
             self.summable("int32" if source == "int8" else "float32", shape, 0) if self.chance(0.4) else None
         )
-        return f"tl.dot({a}, {b}, {start}, {self.pick(['ieee', 'tf32'])!r}).to(tl.{dtype})"
+        # Doubled, or else a fraction that is added next could become the accumulator and round differently.
+        return f"(tl.dot({a}, {b}, {start}, {self.pick(['ieee', 'tf32'])!r}) * 2).to(tl.{dtype})"
 
     # Statements.
 

@@ -78,6 +78,7 @@ MISTAKES = [
     ("import os", None, "cannot hold this kind of statement"),
     ("f = lambda: 1", "lambda: 1", "cannot hold this kind of expression"),
     ("open('file')", None, "a kernel cannot call `open`"),
+    ("1 in load_in_combiner", None, "not iterable"),
     ("y = 1 / 0", "1 / 0", "ZeroDivisionError"),
     ("tl.static_assert(x.numel == 4, 'need four')", None, "static assertion failed: need four"),
     ("tl.advance(block, (1,))", None, "the result of advance is not used"),

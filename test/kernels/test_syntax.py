@@ -213,6 +213,11 @@ def test_compile_time_functions_written_for_triton(interpreter):
     check({"tl.arange(0, doubled(2))": np.arange(4, dtype=np.int32)}, {}, names={"doubled": doubled})
 
 
+def test_a_kernel_may_assign_to_the_name_of_a_global_constant(interpreter):
+    setup = "for _ in range(n):\n    SIZE *= 2"
+    check({"SIZE": np.int32(24)}, {"n": np.int32(3)}, setup=setup, names={"SIZE": tl.constexpr(3)})
+
+
 def test_a_hint_that_stands_as_a_statement_applies_to_its_variable(interpreter):
     compiled = kernel_of("out, n", "tl.multiple_of(n, 8)\ntl.store(out + n, 1)")[(1,)](np.zeros(9), 8)
     assert '"divisibility" [8]' in compiled.asm["tile"]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tegula.errors import CompilationError
-from tegula.frontend.dependencies import is_capturable, local_names
+from tegula.frontend.dependencies import is_capturable, local_names, shadowed_constants
 from tegula.frontend.limits import Budget
 from tegula.frontend.merging import Undefined
 from tegula.ir import Builder, mlir
@@ -62,6 +62,9 @@ class Frame:
         if "own_names" not in vars(function.tree):  # Kept with the tree, which can be replaced.
             vars(function.tree)["own_names"] = local_names(function)
         self._own_names = vars(function.tree)["own_names"]
+        # As in Triton, `BLOCK = BLOCK * 2` starts from a global constexpr.
+        if any(isinstance(function.fn.__globals__.get(name), constexpr) for name in self._own_names):
+            self.variables |= {name: plain(value) for name, value in shadowed_constants(function).items()}
         called = builder.location.is_a_file() or builder.location.is_a_callsite()
         self._callers = [builder.location] if called else None
 

@@ -23,6 +23,7 @@ class SourceFunction:
     """A function that is compiled from its source. Calling it in a kernel inlines it."""
 
     __name__: str
+    __iter__ = None  # Or Python would iterate for ever over `kernel[0]`, `kernel[1]` and so on.
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn = inspect.unwrap(fn)
