@@ -1,20 +1,20 @@
 """The tuner's search of a CPU matmul space, beside timing every config with `do_bench`'s defaults."""
 
-import statistics
 import tempfile
 import time
+import timeit
 
 import numpy as np
 from examples.matmul import matmul_kernel
 
 import tegula
-from bench.harness import give_peers_their_best, seconds
+from bench.harness import give_peers_their_best
 from tegula.testing import do_bench
 
 SIZE = 1024
 AXES = {"BLOCK_M": [32, 64, 128, 256], "BLOCK_N": [32, 64, 128, 256], "BLOCK_K": [32, 64, 128, 256]}
 CONFIGS = list(tegula.SearchSpace(AXES))
-REPEATS = 3
+REPEATS = 5
 
 a, b, out = (np.random.default_rng(seed).standard_normal((SIZE, SIZE), np.float32) for seed in range(3))
 ARGUMENTS = a, b, out, SIZE, SIZE, SIZE, SIZE, 1, SIZE, 1, SIZE, 1
@@ -47,13 +47,13 @@ def timed(search):
 
 def true_times(contenders):
     """Timed afresh, so that neither search is its own judge: every config, then the front in many turns."""
-    front = sorted(CONFIGS, key=lambda config: seconds(launcher(config), 0.05))[:6]
-    finalists = list(dict.fromkeys(front + contenders))
-    turns = [[seconds(launcher(config), 0.05) for config in finalists] for _ in range(9)]
-    return {
-        config: statistics.median(times)
-        for config, times in zip(finalists, zip(*turns, strict=True), strict=True)
-    }
+
+    def lower_quartiles(configs, turns):
+        times = [[timeit.timeit(launcher(config), number=1) for config in configs] for _ in range(turns)]
+        return dict(zip(configs, np.quantile(times, 0.25, axis=0), strict=True))
+
+    rough = lower_quartiles(CONFIGS, 9)
+    return lower_quartiles(list(dict.fromkeys(sorted(rough, key=rough.get)[:8] + contenders)), 80)
 
 
 def main():

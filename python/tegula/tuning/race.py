@@ -1,7 +1,7 @@
 """Times configs in turns, and drops each as soon as it is clearly behind.
 
 Taking turns spreads a busy moment of the machine over all configs. Noise only ever adds time, so configs
-are dropped by the better half of their turns, and those that last are ranked by their median.
+are judged by the mean of the better half of their turns.
 """
 
 from __future__ import annotations
@@ -31,10 +31,6 @@ class Runner:
 
     @property
     def ms(self) -> float:
-        return statistics.median(self.turns)
-
-    @property
-    def form(self) -> float:
         return statistics.fmean(sorted(self.turns)[: (len(self.turns) + 1) // 2])
 
     def take_turn(self) -> None:
@@ -52,15 +48,15 @@ def race(runners: Sequence[Runner], to_beat: float = math.inf, deadline: float =
     for turn in range(1, _TURNS + 1):
         for runner in running:
             runner.take_turn()
-        running.sort(key=lambda runner: runner.form)
+        running.sort(key=lambda runner: runner.ms)
         if not running:
             return
         # The first turn pays for cold caches and fresh scratch memory, so it only stops the hopeless.
         margin = 3.0 if turn == 1 else 1 + 0.8 / turn
-        limit = margin * min(running[0].form, math.inf if turn == 1 else to_beat)
+        limit = margin * min(running[0].ms, math.inf if turn == 1 else to_beat)
         places = _FIELD_SIZES.get(turn, math.inf) * max(1, len(runners) / 64)
         for place, runner in enumerate(running):
-            runner.dropped = runner.form > limit or place >= places
+            runner.dropped = runner.ms > limit or place >= places
         running = [runner for runner in running if not runner.dropped]
         settled = turn >= 3 and all(sum(runner.turns) > _ENOUGH_MS for runner in running)
         if settled or time.monotonic() > deadline:

@@ -38,7 +38,7 @@ class Trial:
     config: dict[str, Any]
     status: str
     ms: float | None = None
-    """The median time of a launch."""
+    """The time of a launch, with the slower half of the measurements left out."""
     runs: int = 0
     checked: bool = False
     """Whether its output was compared with a reference."""
