@@ -52,13 +52,8 @@ class _Carrier:
 
 def settle_floats(kernel: Kernel, op: ir.Operation) -> None:
     """Emits the float tiles that outlive `op` before it, or else their ingredients would outlive it."""
-    waiting: list[ir.Value] = []
-    for earlier in ir.operations_of(op.block):
-        if earlier == op:
-            break
-        waiting = [] if earlier.name.startswith("scf.") else waiting
-        waiting += [result for result in earlier.results if ir.is_float(ir.element_of(result))]
-    for value in waiting:
+    waiting, kernel.unsettled = kernel.unsettled, []
+    for value in (each for each in waiting if ir.is_float(ir.element_of(each))):
         holders = (
             next(o for o in (user, *ancestors(user)) if o.block == op.block) for user in users_of(value)
         )

@@ -37,6 +37,8 @@ class Kernel:
         self.architecture, self.num_warps, _ = configuration_of(module)
         self.layout_of = LayoutReader(self.num_warps)
         self.tiles: dict[ir.Value, Tile] = {}
+        self.unsettled: list[ir.Value] = []
+        """The results of the present block since its last loop or branch, perhaps not yet emitted."""
         self._source, self._rules = ir.kernel_of(module), rules
         self._declared: dict[str, str] = {}
         self._locations: dict[Any, Any] = {}
@@ -90,6 +92,7 @@ class Kernel:
     def lower_block(self, block: ir.Block) -> list[Tile]:
         """Returns what its terminator hands on."""
         *ops, end = ir.operations_of(block)
+        outer, self.unsettled = self.unsettled, []
         for op in ops:
             if (rule := self._rules.get(op.name)) is None:
                 file, line = ir.source_line(op)
@@ -97,6 +100,8 @@ class Kernel:
             self.code.location = self._location(op)
             made = rule(self, op, *(self.tiles[operand] for operand in op.operands))
             self.tiles.update(zip(op.results, [made] if isinstance(made, dict) else made or (), strict=False))
+            self.unsettled += op.results
+        self.unsettled = outer
         return [self.tiles[operand] for operand in end.operands]
 
     def _location(self, op: ir.Operation) -> Any:
