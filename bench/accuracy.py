@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from bench.math_reference import ARITY, FUNCTIONS, samples, true_values, ulp_errors
 
 import tegula
 import tegula.language as tl
+from bench.math_reference import ARITY, FUNCTIONS, samples, true_values, ulp_errors
 from tegula.backends.cpu.machine import find_machine
 
 BLOCK = 128

@@ -9,9 +9,9 @@ import sys
 
 import torch
 import transformers
-from examples import gpt2
 
 from bench.harness import compare, give_peers_their_best, print_machine
+from examples import gpt2
 
 MODEL = "openai-community/gpt2"
 PROMPTS = ["The quick brown fox", "In 1969, the first people", gpt2.TEXT]

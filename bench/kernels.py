@@ -10,10 +10,10 @@ import ml_dtypes
 import numpy as np
 import torch
 import torch.nn.functional as F
-from examples import add, attention, layer_norm, matmul, softmax
 
 import tegula
 from bench.harness import compare, fastest, geometric_mean, give_peers_their_best, print_machine
+from examples import add, attention, layer_norm, matmul, softmax
 from tegula.backends.cpu.machine import find_machine
 
 _RESULT_BLOCKS = (256, 128), (256, 256), (512, 128), (512, 192), (512, 256), (1024, 128)

@@ -24,15 +24,15 @@ from pathlib import Path
 
 import numpy as np
 import triton
+from triton.backends.compiler import GPUTarget
+
+import tegula
+from bench.gpu_kernels import descriptor_matmul_kernel
 from examples.add import add_kernel
 from examples.attention import attention_kernel
 from examples.layer_norm import layer_norm_kernel
 from examples.matmul import matmul_kernel
 from examples.softmax import softmax_kernel
-from triton.backends.compiler import GPUTarget
-
-import tegula
-from bench.gpu_kernels import descriptor_matmul_kernel
 from tegula import sim
 from tegula.backends.nvidia import toolchain
 

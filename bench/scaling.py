@@ -3,11 +3,10 @@
 import tempfile
 import time
 
-from examples import add, attention, layer_norm, matmul, softmax
-
 import tegula
 from bench.harness import compare, give_peers_their_best, seconds
 from bench.kernels import random
+from examples import add, attention, layer_norm, matmul, softmax
 
 
 def _launches(scale):

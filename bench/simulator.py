@@ -5,9 +5,9 @@ import statistics
 import time
 
 import numpy as np
-from examples import add, matmul, softmax
 
 import tegula
+from examples import add, matmul, softmax
 from tegula import sim
 
 GOAL_SECONDS = 2.0

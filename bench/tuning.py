@@ -5,10 +5,10 @@ import time
 import timeit
 
 import numpy as np
-from examples.matmul import matmul_kernel
 
 import tegula
 from bench.harness import give_peers_their_best
+from examples.matmul import matmul_kernel
 from tegula.testing import do_bench
 
 SIZE = 1024

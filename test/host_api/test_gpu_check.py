@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
+import tegula
 from bench.gpu_check import running
 from bench.gpu_check.__main__ import main
 from bench.gpu_check.cases import CASES
 from bench.gpu_check.packing import compile_kernels
 from bench.gpu_check.timing import Timer
-
-import tegula
 from tegula import cuda, sim
 
 ROOT = Path(__file__).parents[2]

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+
 from examples import add, attention, layer_norm, matmul, softmax
 
 TOLERANCES = {np.float32: 2e-5, np.float16: 3e-3, ml_dtypes.bfloat16: 2e-2}

@@ -7,13 +7,13 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 import pytest
-from bench.accuracy import cpu_levels
-from bench.math_reference import FUNCTIONS as APPROXIMATE
 from mpmath import libmp
 from scipy import special
 
 import tegula
 import tegula.language as tl
+from bench.accuracy import cpu_levels
+from bench.math_reference import FUNCTIONS as APPROXIMATE
 from tegula import cuda
 from tegula.language.extra import libdevice
 from tegula.language.extra.catalogue import BY_SYMBOL

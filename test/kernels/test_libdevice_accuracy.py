@@ -4,11 +4,11 @@ import functools
 
 import numpy as np
 import pytest
-from bench.accuracy import cpu_levels, evaluate
-from bench.math_reference import ARITY, FUNCTIONS, samples, true_values, ulp_errors
 
 import tegula
 import tegula.language as tl
+from bench.accuracy import cpu_levels, evaluate
+from bench.math_reference import ARITY, FUNCTIONS, samples, true_values, ulp_errors
 from tegula.language.extra import libdevice
 
 NAMES = sorted(FUNCTIONS)

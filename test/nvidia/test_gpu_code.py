@@ -6,13 +6,13 @@ import sys
 
 import numpy as np
 import pytest
+
+import tegula
+import tegula.language as tl
 from examples.add import add_kernel
 from examples.layer_norm import layer_norm_kernel
 from examples.matmul import matmul_kernel
 from examples.softmax import softmax_kernel
-
-import tegula
-import tegula.language as tl
 from tegula import sim
 from tegula.backends.nvidia.architectures import ARCHITECTURES
 from tegula.cli import main

@@ -5,10 +5,10 @@ import random
 import ml_dtypes
 import numpy as np
 import pytest
-from examples import attention
 
 import tegula
 import tegula.language as tl
+from examples import attention
 from tegula import sim
 
 

@@ -9,6 +9,7 @@ import torch
 @pytest.mark.slow
 def test_it_generates_and_trains_as_eager_does():
     import transformers
+
     from examples import gpt2
 
     torch.manual_seed(0)
