@@ -56,7 +56,7 @@ def next_token_loss(logits, labels, **kwargs):
 
 
 def use_tegula(model):
-    """Makes a `GPT2LMHeadModel` run on our ops. Its parameters and its checkpoints stay as they are."""
+    """Makes a `GPT2LMHeadModel` run on our ops. Its checkpoints stay as they are."""
     transformers.AttentionInterface.register("tegula", attention)
     transformers.AttentionMaskInterface.register("tegula", no_mask)
     model.set_attn_implementation("tegula")
@@ -71,6 +71,10 @@ def use_tegula(model):
     for module in model.modules():
         if forward := forwards.get(type(module).__name__):
             module.forward = MethodType(forward, module)
+    # Kernels need aligned weights, and those of a memory-mapped checkpoint may lie at any address.
+    for parameter in model.parameters():
+        if parameter.data_ptr() % 64:
+            parameter.data = parameter.data.clone()
     for block in model.transformer.h:
         block.mlp.fused_activation = ACTIVATIONS[model.config.activation_function]
     return model

@@ -18,7 +18,10 @@ def test_it_generates_and_trains_as_eager_does():
         **sizes, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0, initializer_range=0.2
     )
     eager = transformers.GPT2LMHeadModel(config).eval()
-    ours = gpt2.use_tegula(copy.deepcopy(eager))
+    ours = copy.deepcopy(eager)
+    misaligned = torch.frombuffer(bytearray(1 + 4 * 64), dtype=torch.float32, offset=1)
+    ours.transformer.ln_f.weight.data = misaligned.fill_(1)
+    gpt2.use_tegula(ours)
     tokens = torch.randint(1, 128, (2, 16))
     assert torch.equal(gpt2.greedy(ours, tokens, 6), gpt2.greedy(eager, tokens, 6))
     with pytest.raises(ValueError, match="padded"):
