@@ -22,6 +22,21 @@ def test_a_masked_copy_touches_nothing_else(target, rng, name):
     np.testing.assert_array_equal(comparable(y), comparable(expected))
 
 
+@pytest.mark.parametrize(("wide", "narrow"), [("int32", "int8"), ("int64", "int16"), ("float64", "int8")])
+@pytest.mark.parametrize("columns", [8, 16])
+def test_a_narrowing_store_under_a_constant_mask_of_one_lane(target, wide, narrow, columns):
+    body = f"""
+        row, column = tl.arange(0, 8)[:, None], tl.arange(0, {columns})[None, :]
+        values = tl.gather(tl.load(cells(x, (8, 48))), (row * 2 + column) % 48, 1)
+        tl.store(cells(y, values.shape), values.to(tl.int64), column == 1)
+    """
+    x, y = np.arange(8 * 48, dtype=wide).reshape(8, 48) % 100, np.full((8, columns), -1, narrow)
+    expected = y.copy()
+    expected[:, 1] = x[np.arange(8), np.arange(8) * 2 + 1]
+    kernel_of("x, y", body, cells=cells)[(1,)](x, y)
+    np.testing.assert_array_equal(y, expected)
+
+
 def test_masks_and_other(target, rng):
     x, at = sample(rng, "float32", 24), np.arange(24)
     index = rng.integers(-5, 30, (4, 9), np.int32)
