@@ -22,7 +22,7 @@ def known_passes() -> dict[str, Callable[[Any], object]]:
     from tegula.backends.nvidia.passes import PASSES as NVIDIA_PASSES
     from tegula.passes import PASSES
 
-    return PASSES | NVIDIA_PASSES
+    return {**PASSES, **NVIDIA_PASSES}
 
 
 def optimise(text: str, names: list[str], locations: bool = False) -> str:
