@@ -222,3 +222,18 @@ def test_an_update_in_place_through_repeated_addresses_happens_once(level):
     x = np.zeros(32, np.int32)
     kernel[(1,)](x, 32)
     assert (x == 1).all()
+
+
+def test_an_accumulator_over_column_major_memory(level, rng):
+    @tegula.jit
+    def kernel(x, out, steps):
+        rows, cols = tl.arange(0, 24)[:, None], tl.arange(0, 20)[None, :]
+        total, previous = tl.zeros((24, 20), tl.float32), tl.zeros((24, 20), tl.float32)
+        for step in range(steps):
+            tile = tl.load(x + step * 480 + rows + cols * 24)
+            total, previous = total + tile, total - tile
+        tl.store(out + rows * 20 + cols, tl.dot(previous, tl.full((20, 20), 1, tl.float32), total))
+
+    x, out = rng.integers(-9, 9, (3, 20, 24)).astype(np.float32), np.zeros((24, 20), np.float32)
+    kernel[(1,)](x, out, 3)
+    np.testing.assert_array_equal(out, x.sum(0).T + (x[0] + x[1] - x[2]).sum(0)[:, None])

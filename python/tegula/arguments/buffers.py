@@ -51,7 +51,7 @@ def _extent(
     if 0 in shape:
         return address, address
     if address % size:
-        raise Unusable(f"is not aligned to its {size}-byte elements")
+        raise Unusable(f"is not aligned to its {size}-byte elements, as in a mapped file: copy or clone it")
     if byte_strides is None:
         return address, address + size * math.prod(shape)
     low, high = address, address + size

@@ -169,7 +169,7 @@ def _accumulator(kernel: Kernel, op: ir.Operation) -> Held:
         busy.add(held_a.block)
     for tile, _ in reads:
         held = kernel.held[tile]
-        fits = held.shape == ir.shape_of(result) and held.element == carrier(ir.element_of(result))
+        fits = held == held.reshaped(ir.shape_of(result)) and held.element == carrier(ir.element_of(result))
         owner = tile.owner if ir.producer_of(tile) is None else tile.owner.operation.block
         if (
             fits

@@ -31,10 +31,10 @@ class Kernel:
     scalars: dict[ir.Value, ir.Value] = field(default_factory=dict)
     held: dict[ir.Value, Held] = field(default_factory=dict)
 
-    def allocate(self, tile: ir.Value, until: int = 0) -> Held:
+    def allocate(self, tile: ir.Value, until: int = 0, inner_axis: int | None = None) -> Held:
         """Room for `tile`, kept until its last read. It is not yet marked as held."""
         until = max(until, self.plan.last_read(tile))
-        return self.scratch.allocate(carrier(ir.element_of(tile)), ir.shape_of(tile), until)
+        return self.scratch.allocate(carrier(ir.element_of(tile)), ir.shape_of(tile), until, inner_axis)
 
     def fused_tree(self, roots: Iterable[ir.Value]) -> Iterator[tuple[ir.Value, bool]]:
         """Each tile that evaluating `roots` touches, and whether at the roots' own index."""

@@ -199,7 +199,7 @@ def assign_all(kernel: Kernel, targets: Sequence[Held], tiles: Sequence[ir.Value
     for position, (target, tile) in enumerate(moves):
         read_later = any(block is target.block for later in reads[position + 1 :] for block, _ in later)
         if read_later or (target.block, False) in reads[position]:
-            staged = kernel.scratch.allocate(target.element, target.shape)
+            staged = kernel.scratch.allocate(target.element, target.shape, inner_axis=target.inner_axis)
             postponed.append((target, staged))
             target = staged
         fill(kernel, target, tile)
@@ -208,7 +208,7 @@ def assign_all(kernel: Kernel, targets: Sequence[Held], tiles: Sequence[ir.Value
 
 
 def copy(kernel: Kernel, target: Held, source: Held) -> None:
-    """Between two row-major tiles."""
+    """Between two whole tiles that are laid out alike."""
     count = source.block.size // byte_size(source.element)
     flat = [
         replace(held, element="i8" if held.element == "i1" else held.element).reshaped((count,))

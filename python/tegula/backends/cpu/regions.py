@@ -53,10 +53,20 @@ def lower_if(kernel: Kernel, op: ir.Operation, lower_block: LowerBlock) -> None:
     )
 
 
+def _inner_axis(kernel: Kernel, before: ir.Value, after: ir.Value, result: ir.Value) -> int | None:
+    """An accumulator lies as the memory that it gathers does, unless something needs it row-major."""
+    users = (use.owner.operation.name for tile in (before, result) for use in tile.uses)
+    return None if "tile.reshape" in users else kernel.natural_axis(after)
+
+
 def lower_for(kernel: Kernel, op: ir.Operation, lower_block: LowerBlock) -> None:
     block, operands = ir.body_of(op), list(op.operands)
     counter, *carried = block.arguments
-    places = [kernel.allocate(result, kernel.plan.end(op)) for result in _tiles(op.results)]
+    places = [
+        kernel.allocate(result, kernel.plan.end(op), _inner_axis(kernel, before, after, result))
+        for before, after, result in zip(carried, ir.terminator_of(block).operands, op.results, strict=True)
+        if ir.shape_of(result)
+    ]
 
     def body(index: ir.Value, scalars: list[ir.Value]) -> list[ir.Value]:
         kernel.scalars[counter] = index
