@@ -9,7 +9,7 @@ from tegula import ir
 from tegula.analysis.address.strides import source_axes
 from tegula.backends.cpu.code import Code
 from tegula.backends.cpu.elementwise import Elementwise, carrier
-from tegula.backends.cpu.plan import READS_HELD_SOURCE, Plan
+from tegula.backends.cpu.plan import READS_HELD_SOURCE, Plan, is_fusible
 from tegula.backends.cpu.prefetch import Prefetcher
 from tegula.backends.cpu.scratch import Held, Scratch
 from tegula.backends.interface import Metadata
@@ -64,7 +64,7 @@ class Kernel:
         if (axes := source_axes(op)) is not None:
             axis = self.natural_axis(op.operands[0], seen)
             return axes.index(axis) if axis is not None and axis in axes else None
-        if op.name in READS_HELD_SOURCE:
+        if op.name in READS_HELD_SOURCE or not is_fusible(op):
             return last_axis(ir.shape_of(tile))
         return next((axis for x in op.operands if (axis := self.natural_axis(x, seen)) is not None), None)
 
