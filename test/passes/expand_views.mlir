@@ -2,8 +2,8 @@
 
 // CHECK-LABEL: @masks_only_the_checked_axis
 // CHECK-NOT: tile.make_view
-// CHECK: arith.cmpi sge
 // CHECK: arith.cmpi slt, {{.*}} : tensor<8xi32>
+// CHECK: arith.cmpi sge
 // CHECK-NOT: arith.cmpi
 // CHECK: %[[X:.*]] = tile.load {{.*}} if {{.*}} else {{.*}} : tensor<4x8x!tile.ptr<f32>>
 // CHECK: tile.store %{{[0-9]+}}, %[[X]] : tensor<4x8x!tile.ptr<f32>>
