@@ -1,0 +1,47 @@
+"""What users stored with a release must open in every later one. Never regenerate the files in test/stored."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tegula
+from kernel_tools import define
+
+STORED = Path(__file__).parent / "stored"
+SOURCE = """
+    @tegula.jit
+    def scale(x, out, n, BLOCK: tl.constexpr):
+        i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + i, 2 * tl.load(x + i, i < n), i < n)
+"""
+
+
+@pytest.mark.parametrize("where", ["cpu", "sim:sm_80", "sim:sm_90"])
+def test_bundle_of_version_1(monkeypatch, where):
+    monkeypatch.setattr(tegula.settings, "target", where)
+    x, out = np.arange(300, dtype=np.float32), np.zeros(300, np.float32)
+    tegula.load(STORED / "scale-v1.tegula")["scale"][(3,)](x, out, 300)
+    np.testing.assert_array_equal(out, 2 * x)
+
+
+def test_specialisation_data_of_version_1():
+    kernel = define(SOURCE)["scale"].preload((STORED / "specialisation-v1.json").read_text())
+    x, out = np.arange(300, dtype=np.float32), np.zeros(300, np.float32)
+    kernel[(3,)](x, out, 300)
+    np.testing.assert_array_equal(out, 2 * x)
+
+
+def test_tuning_results_of_version_1(monkeypatch, tmp_path):
+    def never(*args, **kwargs):
+        raise AssertionError("a remembered config was timed again")
+
+    results = tmp_path / "tuned.json"
+    configs = [tegula.Config({"BLOCK": block}) for block in (64, 128)]
+    x, out = np.arange(300, dtype=np.float32), np.zeros(300, np.float32)
+    results.write_bytes((STORED / "tuning-v1.json").read_bytes())
+    monkeypatch.setattr("tegula.tuning.identity._processor", lambda: "AMD EPYC (26/2)")
+    monkeypatch.setattr(tegula.settings, "num_threads", 2)
+    tuned = tegula.autotune(configs, key=["n"], results=results, do_bench=never)(define(SOURCE)["scale"])
+    tuned[(5,)](x, out, 300)
+    assert tuned.best_config.kwargs == {"BLOCK": 128}
