@@ -1,4 +1,4 @@
-"""What users stored with a release must open in every later one. Never regenerate the files in test/stored."""
+"""What users stored with a release must open in every later one, so never regenerate test/stored."""
 
 from pathlib import Path
 
