@@ -122,3 +122,20 @@ def test_kernel_returns_early(target):
     out = np.zeros(5, np.int32)
     kernel[(5,)](out)
     assert out.tolist() == [1, 0, 1, 0, 1]
+
+
+def test_a_loop_that_carries_only_index_arithmetic(target):
+    @tegula.jit
+    def kernel(out, n):
+        cells = tl.arange(0, 17)[:, None] * 17 + tl.arange(0, 17)
+        counted = waited = cells
+        for _ in range(n):
+            counted ^= counted
+        while tl.sum(waited) > n * 1000:
+            waited = cells % 3
+        tl.store(out + cells, counted + waited)
+
+    out, cells = np.zeros(17 * 17, np.int32), np.arange(17 * 17)
+    for n, expected in ((3, cells % 3), (100, cells)):
+        kernel[(1,)](out, n)
+        np.testing.assert_array_equal(out, expected)

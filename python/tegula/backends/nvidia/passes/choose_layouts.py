@@ -92,6 +92,11 @@ class LayoutChoice:
         for op in ir.walk(kernel):
             if op.name.startswith("scf."):
                 self._edges += [edge for edge in forwarded_values(op) if ir.shape_of(edge[0])]
+                if op.name in ("scf.for", "scf.while"):
+                    # These share a type even when only free tiles flow into them.
+                    carried = tiles(ir.body_of(op, len(op.regions) - 1).arguments)
+                    for pair in zip(carried, tiles(op.results), strict=True):
+                        self._join(list(pair))
                 continue
             operands, results = tiles(op.operands), tiles(op.results)
             bound = [value for value in operands if value not in self.free]
