@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from bench import chart, fused_ops, gpt2, kernels, latency, scaling
@@ -19,4 +20,7 @@ chart.draw(headlines, Path(__file__).parent.parent / "docs" / "speed.svg")
 if find_machine("avx2").runs_here():
     print("\nTegula and its peers, all held to AVX2:", flush=True)
     command = [sys.executable, "-m", "bench.kernels", "matmul", "rows", "attention"]
-    subprocess.run(command, env=os.environ | {"TEGULA_CPU_FEATURES": "avx2"}, check=True)
+    # Inductor's cache would hand this run the AVX-512 loops of the last, which then give wrong results.
+    with tempfile.TemporaryDirectory() as folder:
+        narrowed = {"TEGULA_CPU_FEATURES": "avx2", "TORCHINDUCTOR_CACHE_DIR": folder}
+        subprocess.run(command, env=os.environ | narrowed, check=True)
