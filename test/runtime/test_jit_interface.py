@@ -244,3 +244,14 @@ def test_inspection_covers_each_variant():
     assert types.index("tl.store(out + i") < types.index("arith.addf :: tensor<16xf32>")
     with pytest.raises(tegula.SettingError, match="no sass listing"):
         kernel.inspect_sass()
+
+
+def test_a_mistake_shows_the_launch_and_not_the_compiler():
+    @tegula.jit
+    def mistaken(x):
+        tl.store(x, tl.arange(0, 4) + tl.arange(0, 5))
+
+    with pytest.raises(tegula.CompilationError, match="do not broadcast") as caught:
+        mistaken[(1,)](np.zeros(5))
+    assert [frame.name for frame in caught.traceback][1:] == ["_miss"]
+    assert caught.value.__cause__ is None and caught.value.__suppress_context__

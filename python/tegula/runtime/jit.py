@@ -155,7 +155,10 @@ class JITFunction(SourceFunction, KernelInterface[_Function]):
     def _miss(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_intercepted():
             return self.run(*args, grid=grid, warmup=False, **kwargs)
-        return self._run(grid, args, kwargs, warmup=False)
+        try:
+            return self._run(grid, args, kwargs, warmup=False)
+        except CompilationError as error:
+            raise error.with_traceback(None) from error.__cause__  # Leaves the launch and the kernel's lines.
 
     def _run(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], warmup: bool) -> Any:
         for hook in self.pre_run_hooks:
