@@ -15,6 +15,8 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/python third_party/build_requirements.py > $(VENV)/build-requirements.txt
 	$(BIN)/python -m pip install --quiet -r $(VENV)/build-requirements.txt --group dev
 	$(BIN)/python -m pip install --quiet --no-build-isolation -Cwheel.cmake=false -e '.[cuda]'
+	@# Its import hook would outrank PYTHONPATH, by which tests load a copy without the native modules.
+	sed -i '/^import /d' $(VENV)/lib/python*/site-packages/_editable_skbc_tegula.pth
 	touch $@
 
 # The native modules go into python/tegula, so editing Python needs no rebuild.

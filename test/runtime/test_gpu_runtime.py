@@ -170,6 +170,7 @@ def test_a_bundle_runs_with_no_mlir_and_no_native_module(tmp_path):
     tegula.export(tmp_path / "add.tegula", add_source(), GPUS)
     text = """
         from tegula import cuda, sim
+        assert "pure" in tegula.__file__
         add = tegula.load(sys.argv[1])["add_function"]
         for architecture in ("sm_80", "sm_90"):
             sim.activate(architecture)
@@ -285,3 +286,11 @@ def test_a_c_program_calls_gpu_kernels(tmp_path):
         variables = {"LD_LIBRARY_PATH": str(sim.library_dir()), "TEGULA_TARGET": target}
         done = subprocess.run(tmp_path / "main", env=variables, capture_output=True, text=True, timeout=120)
         assert done.stdout == f"{sum(range(48))} 1 62 1 1\n", done.stderr
+
+
+def test_a_warm_launch_follows_a_change_of_architecture():
+    add = new_add()
+    for architecture in ("sm_80", "sm_90", "sm_80"):
+        sim.activate(architecture)
+        arrays = on_device()
+        assert {add[(2,)](*arrays, 32, 16).metadata.target for _ in range(3)} == {f"cuda:{architecture}"}

@@ -56,6 +56,8 @@ def _apply(wanted: Configuration) -> None:
     check(
         library.load().tegulaSimConfigure(sm, wanted.devices, wanted.memory or 0, wanted.check_global_races)
     )
+    if _current is not None and _current.architecture != wanted.architecture:
+        settings._revision = object()  # Warm launches would go on running the other architecture's code.
     _current = wanted
 
 
