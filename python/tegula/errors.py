@@ -104,6 +104,10 @@ class TuningError(TegulaError):
     """A tuner is set up wrongly, or none of its configs works."""
 
 
+class TritonInternalError(TegulaError, NotImplementedError):
+    """A name of the alias that makes sense only inside Triton's own compiler was used."""
+
+
 class NoEffectWarning(TegulaError, UserWarning):
     """An option, hint or variable of Triton's that changes nothing here."""
 

@@ -9,6 +9,8 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from tegula.compat import internals
+
 VERSION = "3.9.0"
 
 _SHIMS = "tegula.compat.shims"
@@ -91,6 +93,7 @@ _FACADES: dict[str, dict[str, str]] = {
     "triton.tools": {},
     "triton.tools.tensor_descriptor": {"tegula": "TensorDescriptor"},
 }
+_FACADES |= {path: {} for path in internals.NAMES if path not in _FACADES}
 
 
 def _our_module_for(path: str) -> str | None:
@@ -134,3 +137,4 @@ def load(module: ModuleType) -> None:
         for entry in ours.__all__ if names == _EVERYTHING else names.split():
             theirs, _, renamed = entry.partition("=")
             setattr(module, theirs, getattr(ours, renamed or theirs))
+    internals.add_to(module, path)
