@@ -21,6 +21,7 @@ from tegula.frontend.merging import (
     shared_constant,
     signature_of,
 )
+from tegula.frontend.names import names_of
 from tegula.ir import Value
 from tegula.language.casts import cast
 from tegula.language.dtypes import int1
@@ -177,12 +178,6 @@ def conditional_loop(
     _build_loop(frame, node, assigned, build)
 
 
-def _names_in(node: LoopNode) -> list[str]:
-    if "names" not in vars(node):
-        vars(node)["names"] = sorted({each.id for each in ast.walk(node) if isinstance(each, ast.Name)})
-    return vars(node)["names"]
-
-
 def _build_loop(
     frame: Frame,
     node: LoopNode,
@@ -202,7 +197,7 @@ def _build_loop(
     forms = {name: form_of(lost.pop(name)) for name in names if not isinstance(lost[name], Undefined)}
     inputs = (
         frame.function,
-        [signature_of(before.get(name)) for name in (*_names_in(node), STOP, RETURNED, RESULT)],
+        [signature_of(before.get(name)) for name in (*names_of(node).variables, STOP, RETURNED, RESULT)],
     )
     known = frame.budget.loop_types.setdefault(node, deque(maxlen=_REMEMBERED_INPUTS))
     forms, lost = next(

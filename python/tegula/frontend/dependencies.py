@@ -7,7 +7,6 @@ code and values, and says where it may go further: the cache then keys on what t
 
 from __future__ import annotations
 
-import ast
 import builtins
 import collections
 import dataclasses
@@ -24,6 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tegula.frontend import purity
+from tegula.frontend.names import names_of
 from tegula.frontend.purity import is_python_or_framework, is_versioned, module_name
 from tegula.frontend.signature import Constant, Group, Runtime
 from tegula.language.constants import constexpr
@@ -53,19 +53,7 @@ def is_capturable(value: Any) -> bool:
 
 
 def local_names(function: SourceFunction) -> frozenset[str]:
-    return frozenset(function.arg_names) | assigned_names(function.tree.body)
-
-
-def assigned_names(statements: list[ast.stmt]) -> frozenset[str]:
-    """Names that the statements may rebind, which `x[0] = ...` and `x.a = ...` do too."""
-    names = set()
-    for node in (node for statement in statements for node in ast.walk(statement)):
-        if isinstance(getattr(node, "ctx", None), ast.Store):
-            while isinstance(node, (ast.Subscript, ast.Attribute)):
-                node = node.value
-            if isinstance(node, ast.Name):
-                names.add(node.id)
-    return frozenset(names)
+    return frozenset(function.arg_names) | names_of(function.tree).assigned
 
 
 class Watch(NamedTuple):
@@ -345,11 +333,9 @@ class Dependencies:
         if runs_as_python:
             self._details.append(function.__wrapped__)  # type: ignore[attr-defined]
         own = local_names(function) - shadowed_constants(function).keys()
-        for node in ast.walk(function.tree):
-            word = getattr(node, "attr", None) or (isinstance(node, ast.Constant) and node.value)
-            self._words.add(word if isinstance(word, str) else "")
+        self._words |= names_of(function.tree).words
         reached = []
-        for path in sorted(_dotted_paths(function.tree.body)):
+        for path in sorted(names_of(function.tree).paths):
             if path[0] in own and not runs_as_python:
                 continue
             value = self._watch_name(function.fn, path[0])
@@ -452,22 +438,5 @@ def shadowed_constants(function: SourceFunction) -> dict[str, constexpr]:
 
 def global_names(function: SourceFunction) -> set[str]:
     """The names that `function` reads from outside itself."""
-    mentioned = {path[0] for path in _dotted_paths(function.tree.body)}
+    mentioned = {path[0] for path in names_of(function.tree).paths}
     return (mentioned - local_names(function)) | shadowed_constants(function).keys()
-
-
-def _dotted_paths(statements: list[ast.stmt]) -> set[tuple[str, ...]]:
-    """Each longest `a.b.c` that is read."""
-    paths = set()
-    pending: list[ast.AST] = list(statements)
-    while pending:
-        node = pending.pop()
-        attributes: list[str] = []
-        while isinstance(node, ast.Attribute):
-            attributes.insert(0, node.attr)
-            node = node.value
-        if isinstance(node, ast.Name):
-            paths.add((node.id, *attributes))
-        else:
-            pending.extend(ast.iter_child_nodes(node))
-    return paths

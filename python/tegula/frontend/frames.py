@@ -58,9 +58,7 @@ class Frame:
             function.arg_names[0] if function.__name__ == "__init__" and function.arg_names else None
         )
         """In an aggregate's `__init__`, the name of the instance."""
-        if "own_names" not in vars(function.tree):  # Kept with the tree, which can be replaced.
-            vars(function.tree)["own_names"] = local_names(function)
-        self._own_names = vars(function.tree)["own_names"]
+        self._own_names = local_names(function)
         # As in Triton, `BLOCK = BLOCK * 2` starts from a global constexpr.
         if any(isinstance(function.fn.__globals__.get(name), constexpr) for name in self._own_names):
             self.variables |= {name: plain(value) for name, value in shadowed_constants(function).items()}

@@ -9,9 +9,9 @@ from typing import Any
 from tegula.errors import CompilationError
 from tegula.frontend.calls import compile_time
 from tegula.frontend.control_flow import branch, conditional_loop, truth, unless_skipped, unrolled_loop
-from tegula.frontend.dependencies import assigned_names
 from tegula.frontend.expressions import apply_binary, assign, discard, evaluate, iterate, run_time
 from tegula.frontend.frames import NO_JUMP, RESULT, SKIP, STOP, Frame
+from tegula.frontend.names import names_of
 from tegula.frontend.ranges import range_loop
 from tegula.language import loops
 from tegula.language.debugging import device_assert
@@ -80,6 +80,7 @@ def _holds(statements: Sequence[ast.AST], jump: type) -> bool:
             and _holds(list(ast.iter_child_nodes(node)), jump)
         )
         for node in statements
+        if not isinstance(node, ast.expr)
     )
 
 
@@ -95,7 +96,7 @@ def _for(node: ast.For, frame: Frame) -> None:
         if not isinstance(node.target, ast.Name):
             raise CompilationError("the variable of a loop over a range must be one name")
         ends_early = _holds(node.body, ast.Break) or _holds(node.body, ast.Return)
-        assigned = assigned_names(node.body)
+        assigned = names_of(node).assigned
         range_loop(
             frame, node, node.target.id, source, assigned, ends_early, lambda: execute(node.body, frame)
         )
@@ -112,7 +113,7 @@ def _for(node: ast.For, frame: Frame) -> None:
 
 def _while(node: ast.While, frame: Frame) -> None:
     _refuse_else(node)
-    assigned = assigned_names(node.body)
+    assigned = names_of(node).assigned
     conditional_loop(
         frame, node, assigned, lambda: _condition(node.test, frame), lambda: execute(node.body, frame)
     )

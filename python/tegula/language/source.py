@@ -41,8 +41,10 @@ class SourceFunction:
         text = "".join(self.lines)
         # Dedenting would move columns and change multi-line strings, so nest it in a block instead.
         nested = text[:1].isspace()
-        module = ast.parse("if 1:\n" + text if nested else text)
-        ast.increment_lineno(module, self.first_line - 1 - nested)
+        above = self.first_line - 1 - nested
+        module = ast.parse("\n" * above + "if 1:\n" * nested + text)
+        if above < 0:
+            ast.increment_lineno(module, above)
         definition = module.body[0].body[0] if nested else module.body[0]  # type: ignore[attr-defined]
         if not isinstance(definition, ast.FunctionDef):
             raise CompilationError(f"{self.__name__} must be a plain `def`")
