@@ -16,6 +16,8 @@ from tegula.backends.nvidia.architectures import OLDEST_CUDA, Architecture
 from tegula.errors import CompilationError, ToolchainError
 
 _ADVICE = "Install it with `pip install 'tegula[cuda]'`, or set CUDA_HOME to a CUDA toolkit."
+_MALLOC_TUNABLES = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=33554432:glibc.malloc.tcache_count=60000"
+"""ptxas makes many small objects. With these it has a quarter of the page faults, and a sixth less time."""
 
 
 class Assembled(NamedTuple):
@@ -49,9 +51,11 @@ def _installed_libdevice() -> str:
 
 
 def _run(path: str, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    tunables = ":".join(filter(None, [_MALLOC_TUNABLES, os.environ.get("GLIBC_TUNABLES")]))
+    environment = os.environ | {"GLIBC_TUNABLES": tunables}
     try:
         return subprocess.run(
-            [path, *arguments], capture_output=True, text=True, errors="replace", check=False
+            [path, *arguments], capture_output=True, text=True, errors="replace", check=False, env=environment
         )
     except OSError as error:
         raise ToolchainError(f"{path} does not run: {error}. {_ADVICE}") from None
