@@ -1,4 +1,5 @@
 add_library(TegulaDialects STATIC
+  Access.cpp
   Registration.cpp
   Tile/Dialect.cpp
   Tile/Folders.cpp

@@ -23,10 +23,15 @@ NB_MODULE(_llvm, m) {
                        std::vector<std::string> libraries) {
     return runInterruptibly([=] { return optimize(ir, machine, pipeline, libraries); });
   });
-  m.def("emit", [](std::string ir, Machine machine, bool assembly, int level) {
-    std::string output = runInterruptibly([=] { return emit(ir, machine, assembly, level); });
-    return nb::bytes(output.data(), output.size());
-  });
+  m.def(
+      "emit",
+      [](std::string ir, Machine machine, bool assembly, int level,
+         std::vector<std::string> skipped) {
+        std::string output =
+            runInterruptibly([=] { return emit(ir, machine, assembly, level, skipped); });
+        return nb::bytes(output.data(), output.size());
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("skipped") = std::vector<std::string>());
   nb::class_<LoadedObject>(m, "LoadedObject")
       .def("__init__",
            [](LoadedObject *self, nb::bytes object) {

@@ -12,6 +12,8 @@
 #include "llvm/IRReader/IRReader.h"
 #include "llvm/Linker/Linker.h"
 #include "llvm/MC/TargetRegistry.h"
+#include "llvm/Pass.h"
+#include "llvm/PassInfo.h"
 #include "llvm/Passes/PassBuilder.h"
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/SourceMgr.h"
@@ -93,6 +95,23 @@ private:
   std::string errors;
 };
 
+/// A target offers no other way to leave out most of the passes that it adds.
+class SelectivePassManager : public legacy::PassManager {
+public:
+  explicit SelectivePassManager(const std::vector<std::string> &skipped) : skipped(skipped) {}
+
+  void add(Pass *pass) override {
+    const PassInfo *info = Pass::lookupPassInfo(pass->getPassID());
+    if (info && is_contained(skipped, info->getPassArgument()))
+      delete pass;
+    else
+      PassManager::add(pass);
+  }
+
+private:
+  const std::vector<std::string> &skipped;
+};
+
 } // namespace
 
 void initializeLLVM() {
@@ -152,12 +171,13 @@ std::string optimize(const std::string &ir, const Machine &machine, const std::s
   return text;
 }
 
-std::string emit(const std::string &ir, const Machine &machine, bool assembly, int level) {
+std::string emit(const std::string &ir, const Machine &machine, bool assembly, int level,
+                 const std::vector<std::string> &skipped) {
   Job job(ir, machine, level);
   SmallString<0> output;
   {
     raw_svector_ostream stream(output);
-    legacy::PassManager passes;
+    SelectivePassManager passes(skipped);
     auto kind = assembly ? CodeGenFileType::AssemblyFile : CodeGenFileType::ObjectFile;
     if (job.target->addPassesToEmitFile(passes, stream, nullptr, kind))
       throw std::runtime_error(machine.triple + " cannot emit this kind of file");

@@ -25,7 +25,9 @@ std::string optimize(const std::string &ir, const Machine &machine, const std::s
                      const std::vector<std::string> &libraries);
 
 /// Generates an object file, or assembly text (PTX for NVPTX). `level` is 0 to 3.
-std::string emit(const std::string &ir, const Machine &machine, bool assembly, int level);
+/// The code generator's passes that are named in `skipped`, as `opt` would name them, are left out.
+std::string emit(const std::string &ir, const Machine &machine, bool assembly, int level,
+                 const std::vector<std::string> &skipped);
 
 /// An object file, linked into this process for as long as this lives.
 class LoadedObject {

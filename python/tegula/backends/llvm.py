@@ -25,6 +25,8 @@ def load() -> Any:
         native = importlib.import_module("tegula._native._llvm")
         # Under this many blocks, CodeGenPrepare starts over after each change. The default is 10,000.
         native.set_option("cgpp-huge-func", "1000")
+        # For that, the parser would verify each module, as we do after it.
+        native.set_option("disable-auto-upgrade-debug-info", "true")
         return native
     except (ImportError, OSError) as error:
         raise ToolchainError(

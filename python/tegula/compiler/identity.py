@@ -8,7 +8,6 @@ import importlib.util
 import os
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +27,17 @@ def digest_of(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()
 
 
-def _compiler_files() -> Iterator[str]:
-    yield from (os.path.join(_PACKAGE, name) for name in _MODULES)
+@functools.cache
+def _compiler_files() -> list[str]:
+    """A file that is added later takes no part in a compile until one of these is edited to import it."""
+    files = [os.path.join(_PACKAGE, name) for name in _MODULES]
     for part in _PARTS:
         for folder, subfolders, names in os.walk(os.path.join(_PACKAGE, part)):
             subfolders[:] = sorted(name for name in subfolders if name != "__pycache__")
             for name in sorted(names):
                 if name.endswith(".py") or name.startswith(("_dialects.", "_llvm.")):
-                    yield os.path.join(folder, name)
+                    files.append(os.path.join(folder, name))
+    return files
 
 
 def _library_sizes() -> list[tuple[str, int]]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import gc
 import tempfile
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +31,20 @@ if TYPE_CHECKING:
     from tegula.compiler.driver import Request
 
 _TEXT_STAGES = ("llvm", "ptx")
+_OBJECTS_PER_COLLECTION = 200_000
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A compile's objects live until it ends. Each collection would visit them, and some the whole heap."""
+    outer = gc.get_threshold()
+    if raises := 0 < outer[0] < _OBJECTS_PER_COLLECTION:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION, *outer[1:])
+    try:
+        yield
+    finally:
+        if raises and gc.get_threshold()[0] == _OBJECTS_PER_COLLECTION:
+            gc.set_threshold(*outer)
 
 
 def run_pipeline(
@@ -47,7 +63,7 @@ def run_pipeline(
     metadata = Metadata(source.name, target, request.options)
     stage = source.ext
     dump = request.dump_folder and request.dump_folder / "passes"
-    with ir.context(), room_to_recurse(), dumping_passes(dump):
+    with ir.context(), room_to_recurse(), _collecting_seldom(), dumping_passes(dump):
         try:
             for stage in names[names.index(source.ext) :]:
                 start = time.perf_counter_ns()

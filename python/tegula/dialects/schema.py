@@ -36,7 +36,10 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 def listed(sequence: Any) -> list[Any]:
     """One of MLIR's lists. To iterate it would end in a C++ exception, which costs as much as ten items."""
-    return [sequence[position] for position in range(len(sequence))]
+    count = len(sequence)
+    if count == 1:  # Most have one or two, and a comprehension is a call.
+        return [sequence[0]]
+    return [sequence[0], sequence[1]] if count == 2 else [sequence[position] for position in range(count)]
 
 
 def plain_value(attribute: Any) -> Any:
@@ -147,12 +150,14 @@ class TargetOp(Operation):
     __slots__ = ()
 
 
+def class_named(name: str) -> type[Operation] | None:
+    return OPERATIONS.get(name) or (TargetOp if name.startswith(_TARGET_DIALECTS) else None)
+
+
 def view_of(raw: Any) -> Operation:
     """`raw` is one of MLIR's `Operation`s."""
-    if (kind := OPERATIONS.get(name := raw.name)) is not None:
+    if (kind := OPERATIONS.get(name := raw.name) or class_named(name)) is not None:
         return kind(raw)
-    if name.startswith(_TARGET_DIALECTS):
-        return TargetOp(raw)
     raise CompilationError(f"{raw.location}: {name} is not among the operations that Tegula compiles")
 
 

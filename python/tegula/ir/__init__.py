@@ -3,6 +3,7 @@
 from tegula.dialects import *
 from tegula.dialects.tilegpu import *
 from tegula.ir.builder import Builder, attribute, mark, replace, set_attribute
+from tegula.ir.forms import address_of, operation_forms
 from tegula.ir.loader import Block, Module, Region, Type, Value, context, mlir
 from tegula.ir.modules import (
     kernel_of,

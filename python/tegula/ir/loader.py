@@ -29,20 +29,40 @@ else:
 __all__ = ["Block", "Module", "Region", "Type", "Value", "context", "dialects", "mlir", "passmanager"]
 
 
-@contextmanager
-def context() -> Iterator[Any]:
-    """Makes a fresh MLIR context current in this thread. Each compile has its own, and frees it."""
+_MOST_USES = 32
+"""A context frees no type, attribute or location, so it ends after this many compiles."""
+_idle: list[Any] = []
+
+
+def _new_context() -> Any:
     fresh = mlir.Context(load_on_create_dialects=[])
     # A thread pool would not survive fork, and kernels are too small to gain from one.
     fresh.enable_multithreading(False)
     dialects.register_dialects(fresh)
-    fresh.loaded_dialects = {"builtin", "tile"}
-    fresh.parsed_types = {}
-    fresh.described_types = {}
+    fresh.loaded_dialects, fresh.uses = {"builtin", "tile"}, 0
+    fresh.parsed_types, fresh.pass_managers = {}, {}
+    return fresh
+
+
+@contextmanager
+def context() -> Iterator[Any]:
+    """Makes an MLIR context current in this thread, which has it to itself.
+
+    A later compile may get the same one, because loading the dialects costs as much as most passes.
+    """
     try:
-        with fresh, mlir.Location.unknown():
-            yield fresh
+        own = _idle.pop()
+    except IndexError:
+        own = _new_context()
+    own.uses += 1
+    is_kept = False
+    try:
+        with own, mlir.Location.unknown():
+            yield own
+        is_kept = own.uses < _MOST_USES and not _idle
     finally:
-        # The caches refer back to the context, in a cycle that the collector cannot see.
-        fresh.parsed_types.clear()
-        fresh.described_types.clear()
+        if is_kept:
+            _idle.append(own)
+        else:
+            own.parsed_types.clear()  # They refer back to it, in a cycle that the collector cannot see.
+            own.pass_managers.clear()

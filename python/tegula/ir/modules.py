@@ -22,7 +22,7 @@ def module_op(module: Module) -> ModuleOp:
 
 
 def print_module(module: Module, locations: bool = True) -> str:
-    return module_op(module).raw.get_asm(enable_debug_info=locations)
+    return dialects.print_operation(module_op(module).raw, locations)
 
 
 def verify(module: Module) -> None:
@@ -40,19 +40,22 @@ def kernel_of(module: Module) -> FuncOp:
 def run_pipeline(module: Module, pipeline: str) -> None:
     """Runs upstream passes. MLIR aborts on bad IR, so the module is verified first."""
     verify(module)
-    manager = passmanager.PassManager.parse(f"builtin.module({pipeline})")
-    manager.enable_verifier(False)
+    managers = module_op(module).raw.context.pass_managers
+    if (manager := managers.get(pipeline)) is None:
+        manager = managers[pipeline] = passmanager.PassManager.parse(f"builtin.module({pipeline})")
+        manager.enable_verifier(False)
     manager.run(module_op(module).raw)
 
 
-def to_llvm_ir(module: Module) -> str:
+def to_llvm_ir(module: Module, is_verified: bool = False) -> str:
     problems: list[str] = []
 
     def collect(diagnostic: Any) -> bool:
         problems.append(diagnostic.message)
         return True
 
-    verify(module)
+    if not is_verified:
+        verify(module)
     with module_op(module).raw.context.attach_diagnostic_handler(collect):
         text: str = dialects.translate_to_llvm(module_op(module).raw)
     if not text:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from tegula.dialects import ConstantOp, FuncOp, Operation, listed, plain_value, view_of
-from tegula.ir.loader import Block, Value
+from tegula.dialects import ConstantOp, FuncOp, Operation, class_named, listed, plain_value, view_of
+from tegula.ir.loader import Block, Value, dialects
 
 _Kind = TypeVar("_Kind", bound=Operation)
 
@@ -83,8 +84,21 @@ def constant_of(value: Value) -> Any:
     return producer.value if isinstance(producer := producer_of(value), ConstantOp) else None
 
 
+@functools.cache
+class _Views(dict[str, Any]):
+    """By an operation's name, what makes its view, or None if it is not of the kind."""
+
+    def __init__(self, kind: type[Operation] | tuple[type[Operation], ...]) -> None:
+        self._kind = kind
+
+    def __missing__(self, name: str) -> Any:
+        if (view := class_named(name)) is None:
+            return view_of  # That raises the error.
+        return self.setdefault(name, view if issubclass(view, self._kind) else None)
+
+
 def operations_of(block: Block) -> list[Operation]:
-    return [view_of(op.operation) for op in _raw(block).operations]
+    return dialects.operations_of(block, _Views(Operation))
 
 
 def reversed_operations_of(block: Block) -> Iterator[Operation]:
@@ -94,17 +108,16 @@ def reversed_operations_of(block: Block) -> Iterator[Operation]:
 
 
 def walk(op: Operation) -> Iterator[Operation]:
-    """Every operation inside `op`, in program order, each before those that it holds."""
-    for block in op.blocks:
-        for inner in operations_of(block):
-            yield inner
-            if len(inner.raw.regions):
-                yield from walk(inner)
+    """Every operation inside `op`, in program order, each before those that it holds.
+
+    They are listed at the start, so the caller must erase none that is still to come.
+    """
+    return iter(find(op, Operation))
 
 
 def find(op: Operation, kind: type[_Kind] | tuple[type[_Kind], ...]) -> list[_Kind]:
-    """Those of `walk` that are of a kind."""
-    return [each for each in walk(op) if isinstance(each, kind)]
+    """Those of `walk` that are of a kind. The others cost next to nothing."""
+    return dialects.operations_inside(op.raw, _Views(kind))
 
 
 def source_line(op: Operation) -> tuple[str, int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,34 +16,19 @@ _FLOAT_WIDTHS = {each.mlir: each.bits for each in ELEMENTS if each.is_float}
 
 def make_type(element: str | Type, shape: Sequence[int] = (), encoding: Any = None) -> Type:
     """The type that `element` spells, or a tile of it."""
-    if isinstance(element, str):
-        parsed = mlir.Context.current.parsed_types
-        if element not in parsed:
-            parsed[element] = mlir.Type.parse(element)
-        element = parsed[element]
-    return mlir.RankedTensorType.get(list(shape), element, encoding) if shape else element
-
-
-def _describe(subject: Value | Type) -> tuple[str, tuple[int, ...]]:
-    type_ = subject.type if isinstance(subject, mlir.Value) else subject
-    described = mlir.Context.current.described_types
-    found = described.get(type_)
-    if found is None:
-        if isinstance(type_, (mlir.RankedTensorType, mlir.VectorType)):
-            found = str(type_.element_type), tuple(type_.shape)
-        else:
-            found = str(type_), ()
-        described[type_] = found
+    if not isinstance(element, str):
+        return mlir.RankedTensorType.get(list(shape), element, encoding) if shape else element
+    if encoding is not None:
+        return make_type(make_type(element), shape, encoding)
+    parsed, key = mlir.Context.current.parsed_types, (element, *shape)
+    if (found := parsed.get(key)) is None:
+        found = parsed[key] = make_type(mlir.Type.parse(element), shape)
     return found
 
 
-def element_of(subject: Value | Type) -> str:
-    return _describe(subject)[0]
-
-
-def shape_of(subject: Value | Type) -> tuple[int, ...]:
-    """The shape of a tile or vector; empty for anything else."""
-    return _describe(subject)[1]
+element_of: Callable[[Value | Type], str] = dialects.element_of
+shape_of: Callable[[Value | Type], tuple[int, ...]] = dialects.shape_of
+"""The shape of a tile or vector; empty for anything else."""
 
 
 def tile_in(holder: Type) -> Type:

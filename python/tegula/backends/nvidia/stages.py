@@ -58,7 +58,7 @@ def make_llvm(architecture: Architecture, module: ir.Module, metadata: Metadata)
     if metadata.options.enable_reflect_ftz:
         flags = ir.parse_module(_FLUSH_DENORMALS)
         ir.Builder(lowered.body).clone(ir.operations_of(flags.body)[0])
-    text = ir.to_llvm_ir(lowered)
+    text = ir.to_llvm_ir(lowered, is_verified=True)
     try:
         text = llvm.load().optimize(
             text, _machine(architecture), _WITH_LIBRARIES if libraries else _CLEAN_UP, libraries

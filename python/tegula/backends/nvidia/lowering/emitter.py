@@ -7,6 +7,7 @@ the outermost loop that its operands allow.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -35,7 +36,8 @@ class _Scope:
         self.depth: int = parent.depth + 1 if parent else 0
         self.floor: _Scope = parent.floor if parent and not is_branch else self
         """The outermost scope that its code may move to: none leaves a branch."""
-        self.point = ir.mlir.InsertionPoint(block)
+        self.block = ir.address_of(block)
+        """The last of its own. While an inner scope is open, that ends in the jump into it."""
         self.is_open = True
 
 
@@ -77,6 +79,7 @@ class Reg:
         self.location: Any = None
 
 
+@functools.lru_cache(maxsize=1024)
 def quoted(text: str) -> str:
     return (
         '"'
@@ -89,6 +92,7 @@ def call_attributes(count: int) -> Attributes:
     return ("op_bundle_sizes", "array<i32>"), ("operandSegmentSizes", f"array<i32: {count}, 0>")
 
 
+@functools.lru_cache(maxsize=4096)
 def assembly_attributes(text: str, constraints: str) -> Attributes:
     return ("asm_string", quoted(text)), ("constraints", quoted(constraints))
 
@@ -107,26 +111,35 @@ def operand_list(start: int, count: int) -> str:
 class ThreadEmitter:
     def __init__(self, entry: ir.Block, location: Any) -> None:
         self.location = location
+        self._forms = ir.operation_forms()
         self._region = ir.holder_of(entry).raw.regions[0]
         self._root = self._scope = _Scope(None, entry, is_branch=True)
         self._nodes: dict[tuple, Reg] = {}
-        self._attributes: dict[Attributes, dict[str, Any]] = {}
+
+    @property
+    def location(self) -> Any:
+        return self._location
+
+    @location.setter
+    def location(self, location: Any) -> None:
+        self._location, self._place = location, ir.address_of(location)
 
     def pure(self, name: str, type: str, *operands: Reg, attributes: Attributes = ()) -> Reg:
         key = name, type, operands, attributes
         node, floor = self._nodes.get(key), self._scope.floor
         if node is None:
             node = self._nodes[key] = Reg(type, name, operands, attributes)
-            node.floor, node.location = floor if operands else self._root, self.location
+            node.floor, node.location = floor if operands else self._root, self._place
         elif not node.floor.is_open:
             node.floor = floor
         return node
 
     def effect(self, name: str, type: str | None, *operands: Reg, attributes: Attributes = ()) -> Reg:
         """Emitted here and now."""
-        values = self.force(operands)
-        op = self._create(name, type, values, attributes, self._scope, self.location)
-        return self._leaf(op.result, type) if type else Reg("")
+        value = self._forms[name, type, attributes].append(
+            self._scope.block, self._place, self.force(operands), ()
+        )
+        return self._leaf(value, type) if type else Reg("")
 
     def assembly(
         self, text: str, outputs: Sequence[str], *inputs: Reg, tied: Sequence[Reg] = (), constraints: str = ""
@@ -145,7 +158,7 @@ class ThreadEmitter:
             for i, each in enumerate(outputs)
         ]
 
-    def force(self, nodes: Sequence[Reg]) -> list[ir.Value]:
+    def force(self, nodes: Sequence[Reg]) -> list[int]:
         pending = [node for node in reversed(nodes) if node.home is None or not node.home.is_open]
         while pending:
             node = pending[-1]
@@ -160,62 +173,44 @@ class ThreadEmitter:
                     home = operand.home
             if len(pending) == waiting:
                 values = [operand.value for operand in node.operands]
-                node.value = self._create(
-                    node.name, node.type, values, node.attributes, home, node.location
-                ).result
+                form = self._forms[node.name, node.type, node.attributes]
+                node.value = form.append(home.block, node.location, values, ())
                 node.home = home
                 pending.pop()
         return [node.value for node in nodes]
 
     def argument(self, value: ir.Value, type: str) -> Reg:
-        return self._leaf(value, type)
+        return self._leaf(ir.address_of(value), type)
 
-    def _leaf(self, value: ir.Value, type: str) -> Reg:
+    def _leaf(self, value: int, type: str) -> Reg:
         node = Reg(type)
         node.value, node.home = value, self._scope
         return node
 
-    def _create(
-        self,
-        name: str,
-        type: str | None,
-        values: list[ir.Value],
-        attributes: Attributes,
-        scope: _Scope,
-        location: Any,
-        successors: list[ir.Block] | None = None,
-    ) -> Any:
-        parsed = self._attributes.get(attributes)
-        if parsed is None:
-            parsed = self._attributes[attributes] = {
-                key: ir.mlir.Attribute.parse(text) for key, text in attributes
-            }
-        results = [ir.make_type(type)] if type else []
-        # Through `ir.Builder`, which converts what is already MLIR's own, a lowering takes a tenth longer.
-        return ir.mlir.Operation.create(name, results, values, parsed, successors, 0, location, scope.point)
-
-    # Control flow. While an inner scope is open, the outer one inserts before the jump into it.
+    # Control flow.
 
     def _block(self, carried: Sequence[Reg] = ()) -> ir.Block:
         types = [ir.make_type(each.type) for each in carried]
         return self._region.blocks.append(*types, arg_locs=[self.location] * len(types))
 
     def _arguments(self, block: ir.Block, like: Sequence[Reg]) -> list[Reg]:
-        return [self._leaf(value, each.type) for value, each in zip(block.arguments, like, strict=True)]
+        return [
+            self.argument(value, each.type) for value, each in zip(ir.arguments_of(block), like, strict=True)
+        ]
+
+    def _end_block(self, name: str, values: list[int], attributes: Attributes, *next: ir.Block) -> None:
+        form = self._forms[name, None, attributes]
+        form.append(self._scope.block, self._place, values, list(map(ir.address_of, next)))
 
     def _jump(self, block: ir.Block, passed: Sequence[Reg]) -> None:
-        op = self._create("llvm.br", None, self.force(passed), (), self._scope, self.location, [block])
-        self._scope.point = ir.mlir.InsertionPoint(op)
+        self._end_block("llvm.br", self.force(passed), (), block)
 
     def _fork(
         self, condition: Reg, yes: ir.Block, to_yes: Sequence[Reg], no: ir.Block, to_no: Sequence[Reg]
     ) -> None:
         sizes = (("operandSegmentSizes", f"array<i32: 1, {len(to_yes)}, {len(to_no)}>"),)
         values = self.force([*to_yes, *to_no, condition])
-        op = self._create(
-            "llvm.cond_br", None, values[-1:] + values[:-1], sizes, self._scope, self.location, [yes, no]
-        )
-        self._scope.point = ir.mlir.InsertionPoint(op)
+        self._end_block("llvm.cond_br", values[-1:] + values[:-1], sizes, yes, no)
 
     @contextmanager
     def _inside(self, block: ir.Block, is_branch: bool) -> Iterator[None]:
@@ -226,7 +221,7 @@ class ThreadEmitter:
         self._scope, self.location = outer, location
 
     def _resume(self, block: ir.Block, like: Sequence[Reg]) -> list[Reg]:
-        self._scope.point = ir.mlir.InsertionPoint(block)
+        self._scope.block = ir.address_of(block)
         return self._arguments(block, like)
 
     def branch(

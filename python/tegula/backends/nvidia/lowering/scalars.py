@@ -58,16 +58,20 @@ class Scalars(ThreadEmitter):
         super().__init__(entry, location)
         self.coordinates: set[Reg] = set()
         """The results of `linear`, which are small and never negative."""
+        self._integers: dict[tuple[float, str], Reg] = {}
         self._halves: dict[Reg, tuple[str, Reg]] = {}
         self.pairings: dict[Reg, tuple[Callable[..., Reg | None], Any]] = {}
         """16-bit floats that are cheaper two at a time: what makes their word, and each one's input."""
 
     def constant(self, number: float, type: str = "i32") -> Reg:
+        if known := self._integers.get(key := (number, type)):
+            return known
         if type[0] == "i":
             half = 1 << width_of(type) - 1
             number = int(number) & 1 if type == "i1" else (int(number) + half) % (2 * half) - half
             node = self.pure("llvm.mlir.constant", type, attributes=(("value", f"{number} : {type}"),))
             node.base, node.addend, node.ones = None, number, -1 if type == "i1" else max(number, -1)
+            self._integers[key] = node
         else:
             node = self.pure("llvm.mlir.constant", type, attributes=(("value", _spell_float(number, type)),))
         node.number = number
