@@ -753,6 +753,15 @@ def _(ints):
     expect(tl.expect_zero(tl.load(ints + i, i < 8), mask=i >= 8), [16, 17, 0, 0])
 
 
+example = Section("Gradients", """`tegula.grad` derives a kernel's backward pass.""")
+
+
+@example("stop_gradient")
+def _():
+    x = tile([0.25, 1.75])
+    expect(x + tl.stop_gradient(tl.floor(x) - x), [0, 1])  # It rounds, and has the gradient of `x`.
+
+
 example = Section(
     "Debugging",
     """Python's `print`, `assert` and `breakpoint` [work too](language.md#debugging).""",

@@ -48,6 +48,7 @@ from tegula.language.dtypes import (
     void,
 )
 from tegula.language.dtypes import parse_type as str_to_ty
+from tegula.language.gradients import stop_gradient
 from tegula.language.hints import assume, expect_zero, max_constancy, max_contiguous, multiple_of
 from tegula.language.loops import condition, range, static_range
 from tegula.language.mapping import map_elementwise
@@ -253,6 +254,7 @@ __all__ = [
     "static_assert",
     "static_print",
     "static_range",
+    "stop_gradient",
     "store",
     "store_tensor_descriptor",
     "str_to_ty",

@@ -13,6 +13,7 @@ from tegula.language import atomics, dtypes, memory
 from tegula.language.casts import cast, filled, to_integers
 from tegula.language.creation import arange
 from tegula.language.dtypes import float32, int32, int64, storage_type, uint32
+from tegula.language.gradients import with_gradient_to
 from tegula.language.operators import where
 from tegula.language.shapes import broadcast_to, expand_dims, item, reshape
 from tegula.language.tiles import (
@@ -230,7 +231,8 @@ class tensor_descriptor(_View):
             return x
         bits = cast(x, uint32, bitcast=True)
         nearest = (bits + 0xFFF + ((bits >> 13) & 1)) & 0xFFFFE000
-        return where((x == x) & self.rounds_to_tf32, cast(nearest, float32, bitcast=True), x)
+        rounded = with_gradient_to(x, cast(nearest, float32, bitcast=True))
+        return where((x == x) & self.rounds_to_tf32, rounded, x)
 
     @builtin
     def load(self, offsets: Any) -> tensor:
