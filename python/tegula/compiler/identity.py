@@ -20,7 +20,10 @@ from tegula.language.dtypes import float32
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _MODULES = ("elements.py", "targets.py")
-_PARTS = ("dialects", "ir", "language", "frontend", "analysis", "passes", "backends", "compiler", "_native")
+_PARTS = (
+    *("dialects", "ir", "language", "frontend", "analysis", "passes", "backends", "compiler"),
+    *("gradients", "_native"),
+)
 
 
 def digest_of(*parts: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import gc
+import json
 import tempfile
 import time
 import traceback
@@ -167,9 +168,11 @@ def _describe(artifact: Artifact, request: Request, stage: str) -> Metadata:
     # The tuner needs these: it can repeat a launch on copies only if that leaves no other trace.
     writes_only_arguments = not effects_known and ANYWHERE not in writes
     prints = bool(ir.find(kernel, ir.PrintOp))
-    return Metadata(
+    metadata = Metadata(
         kernel.sym_name, target, options, parameters, effects_known, writes_only_arguments, prints
     )
+    metadata.backend |= json.loads(ir.attribute_of(kernel, "tile.notes", "{}"))
+    return metadata
 
 
 def _launch_with(options: Options, described: Metadata) -> Any:

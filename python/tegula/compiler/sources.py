@@ -150,6 +150,7 @@ class ASTSource:
         from tegula import ir
         from tegula.frontend.kernel import build_kernel, symbol_name
 
-        module = build_kernel(self.fn, self.signature_for(target, options), target, options)
+        build = getattr(type(self.fn), "build_module", build_kernel)  # A derived kernel has its own way.
+        module = build(self.fn, self.signature_for(target, options), target, options)
         ir.set_attribute(ir.kernel_of(module), "sym_name", symbol_name(self.name))
         return module

@@ -345,6 +345,8 @@ class Dependencies:
                 value = self._watch(value, attribute)
             readable = value is not MISSING and (runs_as_python or is_capturable(value))
             reached.append((path, self._describe_if_used(value, path[0] not in own) if readable else None))
+        if "derivative" in vars(function):
+            self._details.append(self._watch(vars(function), "derivative"))
         self._places.append((function.filename, function.tree.lineno))
         text = lines[function.tree.lineno - function.first_line :]
         return text, self._describe(tuple(declared)), reached

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tegula import ir
@@ -79,7 +79,11 @@ def symbol_name(name: str) -> str:
 
 
 def build_kernel(
-    function: SourceFunction, signature: Signature, target: Target, options: tracing.LanguageOptions
+    function: SourceFunction,
+    signature: Signature,
+    target: Target,
+    options: tracing.LanguageOptions,
+    make_tracer: Callable[..., KernelTracer] = KernelTracer,
 ) -> ir.Module:
     """The kernel in the tile dialect, in the current MLIR context."""
     module = ir.mlir.Module.create()
@@ -95,7 +99,7 @@ def build_kernel(
     }
     entry = builder.add_block(builder.create(ir.FuncOp, attributes=attributes, regions=1).regions[0], inputs)
 
-    tracer = KernelTracer(builder, target, options, any(argument.is_large for _, argument in passed))
+    tracer = make_tracer(builder, target, options, any(argument.is_large for _, argument in passed))
     token = tracing.active.set(tracer)
     try:
         with builder.at(entry):

@@ -98,6 +98,10 @@ class LaunchPlan:
         """What a grid, which may be a function, comes to for these arguments."""
         return resolve_grid(grid, self.function.__name__, self._keywords | self.arguments)
 
+    def for_grid(self, grid: Any) -> tuple[LaunchPlan, Grid]:
+        """What a tuner launches. A derived kernel's plan depends on the grid."""
+        return self, self.sizes(grid)
+
     def _launch(self, kernel: CompiledKernel, grid: Any) -> CompiledKernel:
         kernel.launch_bound(self.sizes(grid), self.binding, self.placement, self.arguments)
         return kernel

@@ -236,9 +236,16 @@ class Autotuner(KernelInterface[Any]):
                 )
         return configs
 
+    def config_for(self, call: TunedCall) -> Config:
+        """The one that such a launch uses. It searches if need be, and writes no argument."""
+        if (config := self.cache.get(call.key)) is None:
+            configs = self._configs_to_try(call)
+            is_settled = len(configs) == 1 and self.reference is None
+            config = self.cache[call.key] = configs[0] if is_settled else self._search(call, configs)
+        return config
+
     def _choose(self, call: TunedCall) -> Config:
-        configs = self._configs_to_try(call)
-        config = configs[0] if len(configs) == 1 and self.reference is None else self._search(call, configs)
+        config = self.config_for(call)
         # As in Triton, these prepare the launch that follows a search. A failed search changes nothing.
         if arrays := self.arrays_to_zero(call):
             from tegula.tuning import views

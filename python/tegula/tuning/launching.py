@@ -51,7 +51,7 @@ class Candidate(NamedTuple):
 def plan_launch(tuner: Autotuner, call: TunedCall, config: Config) -> tuple[LaunchPlan, Grid]:
     """The grid is worked out at once, since the next config's hook may change what it depends on."""
     plan: LaunchPlan = tuner.fn.plan(*call.args, **call.extended_by(config))
-    return plan, plan.sizes(call.grid)
+    return plan.for_grid(call.grid)
 
 
 @contextlib.contextmanager
