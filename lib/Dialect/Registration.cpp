@@ -55,6 +55,8 @@ const void *tileIn(const void *opaqueType) {
   auto type = mlir::Type::getFromOpaquePointer(opaqueType);
   if (auto buffer = llvm::dyn_cast<tilegpu::BufferType>(type))
     return buffer.getTile().getAsOpaquePointer();
+  if (auto matrix = llvm::dyn_cast<tilegpu::TMemType>(type))
+    return matrix.getTile().getAsOpaquePointer();
   auto view = llvm::dyn_cast<tile::ViewType>(type);
   return view ? view.getBlock().getAsOpaquePointer() : nullptr;
 }

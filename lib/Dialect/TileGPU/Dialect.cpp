@@ -3,6 +3,7 @@
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "mlir/IR/TypeUtilities.h"
+#include "mlir/Interfaces/FoldInterfaces.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -30,6 +31,15 @@ struct Aliases : OpAsmDialectInterface {
   }
 };
 
+/// No tile may stand outside the partitions, so constants gather at the start of each.
+struct Constants : DialectFoldInterface {
+  using DialectFoldInterface::DialectFoldInterface;
+
+  bool shouldMaterializeInto(Region *region) const override {
+    return isa<PartitionOp>(region->getParentOp());
+  }
+};
+
 } // namespace
 
 void TileGPUDialect::initialize() {
@@ -45,7 +55,7 @@ void TileGPUDialect::initialize() {
 #define GET_OP_LIST
 #include "tegula/Dialect/TileGPU/TileGPUOps.op-defs.inc"
       >();
-  addInterfaces<Aliases>();
+  addInterfaces<Aliases, Constants>();
 }
 
 } // namespace tegula::tilegpu

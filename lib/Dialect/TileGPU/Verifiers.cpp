@@ -60,6 +60,8 @@ bool spans(ArrayRef<Basis> bases, ArrayRef<int64_t> shape) {
 }
 
 RankedTensorType tileOf(Value value) {
+  if (auto matrix = dyn_cast<TMemType>(value.getType()))
+    return matrix.getTile();
   auto buffer = dyn_cast<BufferType>(value.getType());
   return buffer ? buffer.getTile() : cast<RankedTensorType>(value.getType());
 }
@@ -78,7 +80,7 @@ LogicalResult expectOffsetPerAxis(Operation *op, Value buffer, size_t offsets) {
 
 LogicalResult verifyDot(Operation *op) {
   RankedTensorType a = tileOf(op->getOperand(0)), b = tileOf(op->getOperand(1));
-  ArrayRef<int64_t> result = tileOf(op->getResult(0)).getShape();
+  ArrayRef<int64_t> result = tileOf(op->getOperand(2)).getShape();
   int64_t rank = result.size();
   if (rank < 2 || a.getRank() != rank || b.getRank() != rank ||
       a.getShape().drop_back() != result.drop_back() ||
@@ -157,6 +159,12 @@ LogicalResult BufferType::verify(Complain complain, RankedTensorType tile) {
   if (!layout || !tile.hasStaticShape() ||
       !spans(*readBases({layout.getOffsets()}), tile.getShape()))
     return complain() << "a buffer needs a shared layout that spans its tile";
+  return success();
+}
+
+LogicalResult TMemType::verify(Complain complain, RankedTensorType tile) {
+  if (tile.getRank() != 2 || !tile.hasStaticShape() || tile.getDimSize(0) <= 32)
+    return complain() << "tensor memory holds matrices of more than 32 rows";
   return success();
 }
 
@@ -285,5 +293,13 @@ LogicalResult WGMMAOp::verify() {
     return emitOpError("expects matrices, with at least four warps along their rows");
   return verifyTensorCoreDot(*this);
 }
+
+LogicalResult TMemStoreOp::verify() {
+  return expectSameTile(*this, tileOf(getBuffer()), tileOf(getValue()));
+}
+
+LogicalResult TMemLoadOp::verify() { return expectSameTile(*this, tileOf(getBuffer()), getType()); }
+
+LogicalResult TCMMAOp::verify() { return verifyDot(*this); }
 
 } // namespace tegula::tilegpu

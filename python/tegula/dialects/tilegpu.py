@@ -31,7 +31,7 @@ class FlipOp(Pure, name="tilegpu.flip"):
 
 
 class SharedAllocation(Operation):
-    """Of shared memory."""
+    """Of shared or tensor memory."""
 
 
 class AllocOp(SharedAllocation, name="tilegpu.alloc"):
@@ -89,6 +89,19 @@ class GpuYieldOp(Terminator, name="tilegpu.yield"): ...
 
 class SyncOp(Operation, name="tilegpu.sync"):
     fence = Attribute[str | None]()
+
+
+class ProxyFenceOp(Operation, name="tilegpu.proxy_fence"): ...
+
+
+class Turn(Operation):
+    half = Attribute[int | None]()
+
+
+class TakeTurnOp(Turn, name="tilegpu.take_turn"): ...
+
+
+class PassTurnOp(Turn, name="tilegpu.pass_turn"): ...
 
 
 class ScratchOp(SharedAllocation, name="tilegpu.scratch"):
@@ -208,11 +221,11 @@ class MBarrierInitOp(SharedAccess, name="tilegpu.mbarrier_init"):
 
 
 class MBarrierArriveOp(SharedAccess, name="tilegpu.mbarrier_arrive"):
-    mbarrier = Operand(0)
+    mbarrier, enabled, by = Operand(0), OptionalOperand(1), Attribute[str | None]()
 
 
 class MBarrierWaitOp(SharedAccess, name="tilegpu.mbarrier_wait"):
-    mbarrier, parity = Operand(0), Operand(1)
+    mbarrier, parity, buffers = Operand(0), Operand(1), Operands(2)
 
 
 class MBarrierDropOp(SharedAccess, name="tilegpu.mbarrier_drop"):
@@ -237,3 +250,38 @@ class WGMMAOp(TensorCoreDot, SharedAccess, name="tilegpu.wgmma"):
 class WaitDotsOp(SharedAccess, name="tilegpu.wait_dots"):
     is_async_proxy = True
     value, buffers, pending = Operand(0), Operands(1), Attribute[int]()
+
+
+class ReserveTMemOp(ScratchAccess, name="tilegpu.reserve_tmem"):
+    written_buffers = ("scratch",)
+    columns = Attribute[int]()
+
+
+class UseTMemOp(ScratchAccess, name="tilegpu.use_tmem"): ...
+
+
+class FreeTMemOp(SharedAccess, name="tilegpu.free_tmem"):
+    columns = Attribute[int]()
+
+
+class TMemTransfer(SharedAccess):
+    """Between tensor memory and registers, in the one layout that the matrix's shape allows."""
+
+    buffer = Operand(0)
+
+
+class TMemStoreOp(TMemTransfer, name="tilegpu.tmem_store"):
+    written_buffers = ("buffer",)
+    value = Operand(1)
+
+
+class TMemLoadOp(TMemTransfer, name="tilegpu.tmem_load"): ...
+
+
+class TCMMAOp(SharedAccess, name="tilegpu.tc_mma"):
+    written_buffers, is_async_proxy = ("total",), True
+    a, b, total, adds = Operand(0), Operand(1), Operand(2), Operand(3)
+
+
+class WaitMMAsOp(Operation, name="tilegpu.wait_mmas"):
+    pending = Attribute[int]()

@@ -48,6 +48,16 @@ def TileGPU_BufferType : TypeDef<TileGPU_Dialect, "Buffer"> {
   let genVerifyDecl = 1;
 }
 
+def TileGPU_TMemType : TypeDef<TileGPU_Dialect, "TMem"> {
+  let mnemonic = "tmem";
+  let summary = "a matrix in tensor memory, which only the tensor cores, `tmem_load` and `tmem_store` reach";
+  let parameters = (ins "::mlir::RankedTensorType":$tile);
+  let assemblyFormat = "`<` $tile `>`";
+  let genVerifyDecl = 1;
+}
+
+def TileGPU_AnyBuffer : AnyTypeOf<[TileGPU_BufferType, TileGPU_TMemType]>;
+
 def TileGPU_ScratchType : TypeDef<TileGPU_Dialect, "Scratch"> {
   let mnemonic = "scratch";
   let summary = "bytes of shared memory, which each access lays out in its own way";
@@ -81,14 +91,14 @@ def TileGPU_FlipOp : TileGPU_Op<"flip", [Pure, AllTypesMatch<["source", "result"
 def TileGPU_AllocOp : TileGPU_Op<"alloc"> {
   let summary = "a ring of `slots` buffers, which lives until its last use";
   let arguments = (ins ConfinedAttr<I64Attr, [IntPositive]>:$slots);
-  let results = (outs Res<TileGPU_BufferType, "", [MemAlloc]>:$result);
+  let results = (outs Res<TileGPU_AnyBuffer, "", [MemAlloc]>:$result);
   let assemblyFormat = "$slots attr-dict `:` qualified(type($result))";
 }
 
 def TileGPU_SlotOp : TileGPU_Op<"slot", [Pure, AllTypesMatch<["ring", "result"]>]> {
   let summary = "one buffer of a ring";
-  let arguments = (ins TileGPU_BufferType:$ring, I32:$index);
-  let results = (outs TileGPU_BufferType:$result);
+  let arguments = (ins TileGPU_AnyBuffer:$ring, I32:$index);
+  let results = (outs TileGPU_AnyBuffer:$result);
   let assemblyFormat = "$ring `[` $index `]` attr-dict `:` qualified(type($result))";
 }
 
@@ -149,6 +159,23 @@ def TileGPU_YieldOp : TileGPU_Op<"yield", [Pure, Terminator,
 def TileGPU_SyncOp : TileGPU_Op<"sync", [TileGPU_Ordered]> {
   let summary = "a barrier of the warps that run it; `fence` first shows earlier writes to wgmma and TMA";
   let arguments = (ins OptionalAttr<Tile_Keyword<["shared", "all"]>>:$fence);
+  let assemblyFormat = "attr-dict";
+}
+
+def TileGPU_ProxyFenceOp : TileGPU_Op<"proxy_fence", [TileGPU_Ordered]> {
+  let summary = "orders the accesses to shared memory that a thread knows of before those of TMA and the tensor cores";
+  let assemblyFormat = "attr-dict";
+}
+
+def TileGPU_TakeTurnOp : TileGPU_Op<"take_turn", [TileGPU_Ordered]> {
+  let summary = "each half of the warps, or only `half`, waits until the other has passed it the turn";
+  let arguments = (ins OptionalAttr<TileGPU_Count>:$half);
+  let assemblyFormat = "attr-dict";
+}
+
+def TileGPU_PassTurnOp : TileGPU_Op<"pass_turn", [TileGPU_Ordered]> {
+  let summary = "each half of the warps, or only `half`, lets the other pass its next `take_turn`";
+  let arguments = (ins OptionalAttr<TileGPU_Count>:$half);
   let assemblyFormat = "attr-dict";
 }
 
@@ -301,15 +328,22 @@ def TileGPU_MBarrierInitOp : TileGPU_Op<"mbarrier_init", [TileGPU_Ordered]> {
 }
 
 def TileGPU_MBarrierArriveOp : TileGPU_Op<"mbarrier_arrive", [TileGPU_Ordered]> {
-  let summary = "arrives once for all the warps that run it, which releases their earlier accesses";
-  let arguments = (ins TileGPU_BufferType:$mbarrier);
-  let assemblyFormat = "$mbarrier attr-dict `:` qualified(type($mbarrier))";
+  let summary = "arrives if `enabled`, which releases earlier accesses";
+  let description = [{
+    It arrives once for all the warps that run it, unless `by` says otherwise: `warps`, once for each;
+    `copies`, once for each thread when its copies have ended; `dots`, once when every `tc_mma` has.
+  }];
+  let arguments = (ins TileGPU_BufferType:$mbarrier, Optional<I1>:$enabled,
+                       OptionalAttr<Tile_Keyword<["warps", "copies", "dots"]>>:$by);
+  let assemblyFormat = "$mbarrier (`if` $enabled^)? attr-dict `:` qualified(type($mbarrier))";
 }
 
 def TileGPU_MBarrierWaitOp : TileGPU_Op<"mbarrier_wait", [TileGPU_Ordered]> {
-  let summary = "waits until the phase of this parity is complete";
-  let arguments = (ins TileGPU_BufferType:$mbarrier, I32:$parity);
-  let assemblyFormat = "$mbarrier `,` $parity attr-dict `:` qualified(type($mbarrier))";
+  let summary = "waits until the phase of this parity is complete, and with it every earlier use of `buffers`";
+  let arguments = (ins TileGPU_BufferType:$mbarrier, I32:$parity, Variadic<TileGPU_AnyBuffer>:$buffers);
+  let assemblyFormat = [{
+    $mbarrier `,` $parity attr-dict `:` qualified(type($mbarrier)) (`freeing` $buffers^ `:` type($buffers))?
+  }];
 }
 
 def TileGPU_MBarrierDropOp : TileGPU_Op<"mbarrier_drop", [TileGPU_Ordered]> {
@@ -347,6 +381,56 @@ def TileGPU_WaitDotsOp : TileGPU_Op<"wait_dots", [TileGPU_Ordered, AllTypesMatch
   let arguments = (ins TileGPU_Count:$pending, TileGPU_Numbers:$value, Variadic<TileGPU_BufferType>:$buffers);
   let results = (outs TileGPU_Numbers:$result);
   let assemblyFormat = "$pending `,` $value attr-dict `:` type($value) (`reading` $buffers^ `:` type($buffers))?";
+}
+
+//===-- Tensor memory ---------------------------------------------------------------------------===//
+
+def TileGPU_ReserveTMemOp : TileGPU_Op<"reserve_tmem", [TileGPU_Ordered]> {
+  let summary = "takes the block's `columns` of tensor memory, and writes their address as a `put` would";
+  let arguments = (ins TileGPU_ScratchType:$scratch, TileGPU_Count:$columns);
+  let assemblyFormat = "$columns `to` $scratch attr-dict";
+}
+
+def TileGPU_UseTMemOp : TileGPU_Op<"use_tmem", [TileGPU_Ordered]> {
+  let summary = "reads that address, from which every later `alloc` of tensor memory counts";
+  let arguments = (ins TileGPU_ScratchType:$scratch);
+  let assemblyFormat = "$scratch attr-dict";
+}
+
+def TileGPU_FreeTMemOp : TileGPU_Op<"free_tmem", [TileGPU_Ordered]> {
+  let summary = "gives the columns back, as a block must before it ends";
+  let arguments = (ins TileGPU_Count:$columns);
+  let assemblyFormat = "$columns attr-dict";
+}
+
+def TileGPU_TMemStoreOp : TileGPU_Op<"tmem_store", [TileGPU_Ordered]> {
+  let summary = "fills a matrix from registers, with zeros in its padding";
+  let arguments = (ins TileGPU_TMemType:$buffer, TileGPU_Numbers:$value);
+  let assemblyFormat = "$buffer `,` $value attr-dict `:` qualified(type($buffer)) `,` type($value)";
+  let hasVerifier = 1;
+}
+
+def TileGPU_TMemLoadOp : TileGPU_Op<"tmem_load", [TileGPU_Reads]> {
+  let summary = "a matrix in registers";
+  let arguments = (ins TileGPU_TMemType:$buffer);
+  let results = (outs TileGPU_Numbers:$result);
+  let assemblyFormat = "$buffer attr-dict `:` qualified(type($buffer)) `->` type($result)";
+  let hasVerifier = 1;
+}
+
+def TileGPU_TCMMAOp : TileGPU_Op<"tc_mma", [TileGPU_Ordered]> {
+  let summary = "starts to put a @ b in `total` by `tcgen05.mma`, or if `adds`, to add it there";
+  let arguments = (ins TileGPU_AnyBuffer:$a, TileGPU_BufferType:$b, TileGPU_TMemType:$total, I1:$adds);
+  let assemblyFormat = [{
+    operands attr-dict `:` qualified(type($a)) `,` qualified(type($b)) `->` qualified(type($total))
+  }];
+  let hasVerifier = 1;
+}
+
+def TileGPU_WaitMMAsOp : TileGPU_Op<"wait_mmas", [TileGPU_Ordered]> {
+  let summary = "closes a group of `tc_mma`s, and waits until at most `pending` groups are unfinished";
+  let arguments = (ins ConfinedAttr<I64Attr, [IntMinValue<0>, IntMaxValue<1>]>:$pending);
+  let assemblyFormat = "$pending attr-dict";
 }
 
 #endif
