@@ -51,7 +51,7 @@ def test_loop_hints_warn_once_and_parameters_never(warned):
     with warnings.catch_warnings(action="error"), pytest.raises(NoEffectWarning):
         count[(1,)](out, warp_size=5, HINT=True)
     count[(1,)](out, warp_size=5, HINT=True)
-    assert [each.split()[3] for each in warned()] == ["warp_specialize", "disable_licm"] and all(out == 5)
+    assert [each.split()[3] for each in warned()] == ["disable_licm"] and all(out == 5)
 
 
 def test_the_precision_of_a_dot(monkeypatch):

@@ -49,6 +49,8 @@ class Options:
     num_warps: int = 4
     num_stages: int = 3
     num_ctas: int = 1
+    specialize_warps: bool = False
+    """As if every loop with a dot had the hint `warp_specialize`."""
     maxnreg: int | None = None
     enable_fp_fusion: bool = True
     launch_cooperative_grid: bool = False
@@ -126,6 +128,7 @@ class Options:
                 chosen[name] = precision
         for name in chosen.keys() & {
             "enable_fp_fusion",
+            "specialize_warps",
             "launch_cooperative_grid",
             "debug",
             "assertions",

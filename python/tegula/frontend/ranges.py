@@ -54,7 +54,13 @@ def range_loop(
 
     hints = {
         f"tile.{name}": constant_int(value, name)
-        for name in ("num_stages", "loop_unroll_factor", "flatten")
+        for name in (
+            "num_stages",
+            "loop_unroll_factor",
+            "flatten",
+            "warp_specialize",
+            "disallow_acc_multi_buffer",
+        )
         if (value := getattr(bounds, name)) is not None and value is not False
     }
     if not ends_early and dtype.is_int_signed() and step.known is not None and step.known > 0:

@@ -66,8 +66,9 @@ class range(_Bounds):
         self.num_stages = num_stages
         self.loop_unroll_factor = loop_unroll_factor
         self.flatten = flatten
-        # An accumulator never has a second buffer, which is all that `disallow_acc_multi_buffer` asks for.
-        _warn_if_set(warp_specialize=warp_specialize, disable_licm=disable_licm)
+        self.warp_specialize = warp_specialize
+        self.disallow_acc_multi_buffer = disallow_acc_multi_buffer
+        _warn_if_set(disable_licm=disable_licm)
 
 
 @builtin

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from tegula.backends.interface import Backend
 
@@ -36,13 +37,40 @@ class Chip(abc.ABC):
     smallest_shuffled: int
     """The bytes of the narrowest element that a conversion may move by shuffles."""
 
+    group_warps: ClassVar[int] = 4
+    """A warp of each scheduler. They get their registers together."""
+
+    @property
+    def can_specialize(self) -> bool:
+        """Whether it has mbarriers, through which partitions hand buffers to each other."""
+        return False
+
+    @property
+    def moves_registers(self) -> bool:
+        """Whether one partition can give registers to another."""
+        return False
+
+    @property
+    def tensor_columns(self) -> int:
+        """Of its tensor memory, if it has any."""
+        return 0
+
     @property
     def lane_bits(self) -> int:
         return self.lanes.bit_length() - 1
 
     def register_budget(self, num_warps: int) -> int:
         """The most registers that each thread of a block can have."""
-        return min(self.thread_registers, self.block_registers // (self.lanes * num_warps))
+        warps = -(-num_warps // self.group_warps) * self.group_warps
+        return min(self.thread_registers, self.block_registers // (self.lanes * warps))
+
+    def consumer_warps(self, dots: Sequence[ir.DotLike], num_warps: int) -> int:
+        """How many run the dots of a specialised kernel that was given `num_warps`."""
+        return num_warps
+
+    def tmem_layout(self, shape: Shape, size: int, num_warps: int) -> RegisterLayout:
+        """In which a matrix of `size`-byte elements passes between tensor memory and registers."""
+        raise NotImplementedError("a chip with tensor memory gives this")
 
     @abc.abstractmethod
     def atomic_length(self, op: ir.Atomic) -> int:

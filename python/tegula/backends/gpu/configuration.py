@@ -18,6 +18,7 @@ from tegula.backends.interface import Options
 from tegula.errors import CompilationError
 
 _TARGET, _NUM_WARPS, _NUM_STAGES = "tilegpu.target", "tilegpu.num_warps", "tilegpu.num_stages"
+_SPECIALIZE = "tilegpu.specialize_warps"
 
 
 class Partition(NamedTuple):
@@ -48,6 +49,12 @@ class Partition(NamedTuple):
 def configure(module: ir.Module, target: str, options: Options) -> None:
     for name, value in (_TARGET, target), (_NUM_WARPS, options.num_warps), (_NUM_STAGES, options.num_stages):
         ir.set_attribute(ir.module_op(module), name, value)
+    if options.specialize_warps:
+        ir.mark(ir.module_op(module), _SPECIALIZE)
+
+
+def set_num_warps(module: ir.Module, num_warps: int) -> None:
+    ir.set_attribute(ir.module_op(module), _NUM_WARPS, num_warps)
 
 
 def _module_attribute(op: ir.Operation, name: str, default: int | None = None) -> Any:
@@ -68,6 +75,11 @@ def chip_of(op: ir.Operation) -> Chip:
 
 def num_stages_of(op: ir.Operation) -> int:
     return _module_attribute(op, _NUM_STAGES, Options.num_stages)
+
+
+def specializes_warps(op: ir.Operation) -> bool:
+    """Whether the kernel's options ask for that, as a loop's hint can."""
+    return bool(_module_attribute(op, _SPECIALIZE))
 
 
 def partitions_in(kernel: ir.FuncOp) -> list[ir.PartitionOp]:
@@ -97,4 +109,6 @@ def partition_of(op: ir.Operation) -> Partition:
             return Partition(
                 chip, each.num_warps, each.registers or registers, sum(warps[:position]), position + 1
             )
-    return Partition(chip, sum(warps), registers)
+    # Registers pass between whole groups, so idle warps fill up the last.
+    idle = -sum(warps) % chip.group_warps if any(each.registers for each in every) else 0
+    return Partition(chip, sum(warps) + idle, registers)

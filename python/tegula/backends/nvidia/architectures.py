@@ -10,6 +10,7 @@ OLDEST_CUDA = 13, 0
 """Of ptxas and of the driver. docs/toolchain-bugs.md lists the wrong code that earlier ones make."""
 MAX_THREADS = 1024
 LANES = 32
+TMEM_COLUMNS = 512
 
 PIECE_BYTES = 16
 """TMA moves whole, aligned pieces of this size."""
@@ -33,6 +34,10 @@ class Architecture(NamedTuple):
     @property
     def has_wgmma(self) -> bool:
         return self.sm == 90
+
+    @property
+    def has_tcgen05(self) -> bool:
+        return self.sm in (100, 103, 110)
 
     @property
     def has_tma(self) -> bool:
@@ -64,7 +69,7 @@ class Architecture(NamedTuple):
 
     @property
     def processor(self) -> str:
-        return f"sm_{self.sm}{'a' if self.has_wgmma else ''}"
+        return f"sm_{self.sm}{'a' if self.sm >= 90 and self.sm != 107 else ''}"
 
     @property
     def ptx_target(self) -> str:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tegula import ir
 from tegula.backends.gpu.chips import Chip
 from tegula.backends.gpu.configuration import chip_of
-from tegula.backends.gpu.layouts.linear import RegisterLayout, Shape, SharedLayout
+from tegula.backends.gpu.layouts.linear import RegisterLayout, Shape, SharedLayout, positions
 from tegula.backends.nvidia import fragments
-from tegula.backends.nvidia.architectures import LANES, Architecture
+from tegula.backends.nvidia.architectures import LANES, TMEM_COLUMNS, Architecture
 from tegula.backends.nvidia.swizzles import ROW_BYTES, SWIZZLE_PERIOD, VECTOR_BYTES, swizzled
 
-# The marks that only this back end's passes leave, on dots.
+# The marks that only this back end's passes leave.
 PAIRED = "tilegpu.paired"
 """A tf32 MMA whose threads hold pairs of neighbours along K, as an accumulator does."""
 ADJACENT_ROWS = "tilegpu.adjacent_rows"
@@ -21,6 +22,8 @@ ADDS_IN_FP32 = "tilegpu.adds_in_fp32"
 """Each `mma.sync` starts from zero, and is then added to the accumulator."""
 K_RANGE = "tilegpu.k_range"
 """The start and the end of the part of its operands that a `wgmma` multiplies."""
+MMA_GROUPS = "tilegpu.mma_groups"
+"""On the two mbarriers that tell when a group of `tc_mma`s has ended."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,30 @@ class NvidiaChip(Chip):
             smallest_copy=4,  # `cp.async` moves 4, 8 or 16 bytes.
             smallest_shuffled=2,  # ptxas has miscompiled shuffled bytes: see docs/toolchain-bugs.md.
         )
+
+    @property
+    def can_specialize(self) -> bool:
+        return self.architecture.has_tma
+
+    @property
+    def moves_registers(self) -> bool:
+        return self.architecture.moves_registers
+
+    @property
+    def tensor_columns(self) -> int:
+        return TMEM_COLUMNS * self.architecture.has_tcgen05
+
+    def consumer_warps(self, dots: Sequence[ir.DotLike], num_warps: int) -> int:
+        """Two groups in place of one, where each gets whole `wgmma`s, or one could not hold a result."""
+        shapes = [positions(ir.shape_of(dot.result)).padded_shape for dot in dots]
+        if num_warps != self.group_warps or not shapes or any(len(shape) != 2 for shape in shapes):
+            return num_warps
+        is_tall = self.architecture.has_wgmma and all(rows >= 128 for rows, _ in shapes)
+        is_large = any(rows * columns > 128 * 128 for rows, columns in shapes)
+        return 2 * num_warps if is_tall or is_large else num_warps
+
+    def tmem_layout(self, shape: Shape, size: int, num_warps: int) -> RegisterLayout:
+        return fragments.tensor_memory(shape, size, num_warps)
 
     def atomic_length(self, op: ir.Atomic) -> int:
         """From the PTX ISA's "atom"."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 
-from tegula.backends.gpu.layouts.algebra import LANE, REGISTER, WARP, LinearMap, identity, zeros
+from tegula.backends.gpu.layouts.algebra import LANE, REGISTER, WARP, LinearMap, identity, log2, zeros
 from tegula.backends.gpu.layouts.linear import RegisterLayout, Shape, positions
 
 MMA_K_BYTES = 32
@@ -72,3 +72,22 @@ def operand_b(shape: Shape, word: int, warps: Warps) -> RegisterLayout:
     return _with_batch(
         shape, warp * zeros(WARP, warps[_ROW]) * identity(WARP, _COLUMN, warps[_COLUMN]), warps
     )
+
+
+@functools.lru_cache(maxsize=256)
+def tensor_memory(shape: Shape, size: int, num_warps: int) -> RegisterLayout:
+    """Warp w reaches the rows from 32 * (w % 4) of tensor memory (PTX ISA, "Data Movement Shape").
+
+    From 128 rows on, a thread holds one. A matrix of 64 has 16 there for each warp, which holds them as
+    `mma.sync` would. Further groups of warps take further blocks of rows, and then parts of the columns.
+    """
+    where = positions(shape)
+    rows, columns = where.bits(_ROW), where.bits(_COLUMN)
+    if len(rows) > 6:
+        threads = rows
+    else:
+        word = log2(max(2, 4 // size))
+        threads = [*columns[word : word + 2], *rows[:3], *rows[4:]]
+    threads += reversed(columns[log2(MMA_K_BYTES // size) :])
+    count = 5 + log2(num_warps)
+    return RegisterLayout(shape, (*threads, *[0] * count)[:count], 5)

@@ -11,6 +11,9 @@ from tegula.backends.gpu.layouts.algebra import LANE, OFFSET, WARP
 from tegula.backends.gpu.layouts.linear import RegisterLayout, Shape, SharedLayout, positions
 from tegula.errors import CompilationError
 
+TMEM_ROWS = 128
+"""A taller matrix lies in blocks of so many rows, side by side."""
+
 
 def _spell(shape: Shape, bases: Iterable[int]) -> str:
     return str([positions(shape).coordinates(basis) for basis in bases])
@@ -35,7 +38,7 @@ def buffer_type(element: str, layout: SharedLayout) -> str:
 
 
 def is_buffer(value: ir.Value) -> bool:
-    """Scratch space counts."""
+    """Scratch space and tensor memory count."""
     return ir.element_of(value).startswith("!tilegpu.")
 
 
@@ -55,6 +58,21 @@ def bytes_of(buffer: ir.Value) -> int:
     """Of one slot."""
     element, layout = contents_of(buffer)
     return ir.size_of(element) << len(layout.offsets)
+
+
+def tmem_type(tile: ir.Value) -> str:
+    return f"!tilegpu.tmem<{ir.make_type(ir.element_of(tile), ir.shape_of(tile))}>"
+
+
+def is_tmem(buffer: ir.Value) -> bool:
+    return ir.element_of(buffer).startswith("!tilegpu.tmem")
+
+
+def columns_of(matrix: ir.Value) -> int:
+    """How many 32-bit columns of tensor memory a tile, or one slot there, takes."""
+    tile = ir.tile_in(matrix.type) if is_tmem(matrix) else matrix.type
+    rows, columns = positions(ir.shape_of(tile)).padded_shape
+    return -(-rows // TMEM_ROWS) * columns * ir.size_of(ir.element_of(tile)) // 4
 
 
 class LayoutReader:

@@ -7,73 +7,86 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tegula import ir
-from tegula.backends.gpu.configuration import Partition, chip_of, operations_by_partition
-from tegula.backends.gpu.layouts.encoding import bytes_of, is_buffer
-from tegula.backends.gpu.marks import OFFSET, SHARED
+from tegula.backends.gpu.chips import Chip
+from tegula.backends.gpu.configuration import chip_of, operations_by_partition
+from tegula.backends.gpu.layouts.encoding import bytes_of, columns_of, is_buffer, is_tmem
+from tegula.backends.gpu.marks import OFFSET, OWNER, SHARED
 from tegula.backends.gpu.passes.rewriting import root_of
 from tegula.errors import OutOfResources
 
 _PRIVATE_BYTES = 2 << 10
 """A kernel that needs no more in all reuses nothing, which saves the barrier before each reuse."""
+ALL_TENSOR_MEMORY = range(-1 << 16, 0)
 
 
 @dataclass
-class _Block:
-    op: ir.Operation
+class Block:
     size: int
     alignment: int
-    first: int
-    last: int
-    partition: int
+    first: float
+    last: float
+    partition: int = 0
+    is_lent: bool = False
+    """Whether other partitions use it meanwhile."""
+    returned: float = math.inf
+    """When the first partition last does. It is the last to see what the others put there."""
     offset: int = 0
 
-
-def _block_of(op: ir.AllocOp | ir.ScratchOp, time: int, partition: Partition) -> _Block:
-    chip = partition.chip
-    if isinstance(op, ir.AllocOp):
-        size, alignment = bytes_of(op.result) * op.slots, min(bytes_of(op.result), chip.buffer_alignment)
-    else:
-        size, alignment = (
-            op.bytes,
-            chip.bank_row_bytes if op.bytes >= chip.bank_row_bytes else chip.vector_bytes,
-        )
-    return _Block(op, size, alignment, time, time, partition.number)
+    def outlasts(self, other: Block) -> bool:
+        if self.partition == other.partition or not self.partition or not other.partition:
+            return other.first <= self.last
+        return other.first <= self.returned or other.is_lent or other.partition != 1
 
 
-def _live_blocks(kernel: ir.FuncOp, stores_overlap: bool) -> list[_Block]:
-    ops = [(op, partition) for partition, inside in operations_by_partition(kernel) for op in inside]
-    starts = {op: time for time, (op, _) in enumerate(ops)}
-    blocks: dict[ir.Operation, _Block] = {}
+def _block_of(op: ir.AllocOp | ir.ScratchOp, chip: Chip, time: int, partition: int) -> Block:
+    if isinstance(op, ir.ScratchOp):
+        alignment = chip.bank_row_bytes if op.bytes >= chip.bank_row_bytes else chip.vector_bytes
+        return Block(op.bytes, alignment, time, time, partition)
+    size = columns_of(op.result) if is_tmem(op.result) else bytes_of(op.result)
+    alignment = min(size, chip.buffer_alignment)
+    if owner := ir.attribute_of(op, OWNER):
+        return Block(size * op.slots, alignment, math.inf, 0, owner, is_lent=True)
+    return Block(size * op.slots, alignment, time, time, partition)
+
+
+def live_blocks(kernel: ir.FuncOp, stores_overlap: bool = False) -> dict[ir.Operation, Block]:
+    """In both memories."""
+    ops = [(op, partition.number) for partition, inside in operations_by_partition(kernel) for op in inside]
+    starts, chip = {op: time for time, (op, _) in enumerate(ops)}, chip_of(kernel)
+    blocks: dict[ir.Operation, Block] = {}
     for time, (op, partition) in enumerate(ops):
         if isinstance(op, (ir.AllocOp, ir.ScratchOp)):
-            blocks[op] = _block_of(op, time, partition)
+            blocks[op] = _block_of(op, chip, time, partition)
         for buffer in filter(is_buffer, op.operands):
             block = blocks[ir.made_by(root_of(buffer), ir.SharedAllocation)]
-            block.last = max(block.last, time if block.partition == partition.number else len(ops))
-            for loop in (outer for outer in op.ancestors() if isinstance(outer, ir.Loop)):
-                # A TMA store goes on reading its buffer during the next iteration, if nothing else needs it.
-                if starts[loop] > block.first or (stores_overlap and isinstance(op, ir.TMAStoreOp)):
-                    block.first = min(block.first, starts[loop])
-                    block.last = max(block.last, starts[loop] + sum(1 for _ in ir.walk(loop)))
-    return list(blocks.values())
+            # A TMA store goes on reading its buffer during the next iteration, if nothing else needs it.
+            is_kept = block.is_lent or (stores_overlap and isinstance(op, ir.TMAStoreOp))
+            loops = [
+                x for x in op.ancestors() if isinstance(x, ir.Loop) and (is_kept or starts[x] > block.first)
+            ]
+            first = starts[loops[-1]] if loops else time
+            last = first + sum(1 for _ in ir.walk(loops[-1])) if loops else time
+            if block.partition == partition:
+                block.first, block.last = min(block.first, first), max(block.last, last)
+            elif not block.is_lent:
+                block.last = len(ops)
+            elif partition == 1:
+                block.returned = last
+    return blocks
 
 
-def _place(blocks: list[_Block]) -> int:
-    """First fit, from the largest block down. Returns the bytes needed."""
-    private = sum(block.size for block in blocks) <= _PRIVATE_BYTES
-    placed: list[_Block] = []
+def place(blocks: Sequence[Block], apart: bool = False) -> int:
+    """First fit, from the largest block down. Returns the room needed."""
+    placed: list[Block] = []
     for block in sorted(blocks, key=lambda block: -block.size):
         for other in sorted(placed, key=lambda other: other.offset):
-            side_by_side = 0 != block.partition != other.partition != 0
-            together = private or side_by_side or (other.first <= block.last and block.first <= other.last)
-            if (
-                together
-                and other.offset < block.offset + block.size
-                and block.offset < other.offset + other.size
-            ):
+            overlap = other.offset < block.offset + block.size and block.offset < other.offset + other.size
+            if overlap and (apart or (block.outlasts(other) and other.outlasts(block))):
                 block.offset = -(-(other.offset + other.size) // block.alignment) * block.alignment
         placed.append(block)
     return max((block.offset + block.size for block in blocks), default=0)
@@ -83,11 +96,23 @@ def allocate_shared(module: ir.Module) -> None:
     kernel = ir.kernel_of(module)
     limit = chip_of(kernel).shared_bytes
     for stores_overlap in (True, False):
-        blocks = _live_blocks(kernel, stores_overlap)
-        if (total := _place(blocks)) <= limit:
+        blocks = {op: x for op, x in live_blocks(kernel, stores_overlap).items() if not is_tmem(op.result)}
+        is_small = sum(block.size for block in blocks.values()) <= _PRIVATE_BYTES
+        if (total := place(list(blocks.values()), apart=is_small)) <= limit:
             break
     else:
         raise OutOfResources(total, limit, "shared memory", "Reduce the block sizes or num_stages.")
-    for block in blocks:
-        ir.set_attribute(block.op, OFFSET, [block.offset, block.size])
+    for op, block in blocks.items():
+        ir.set_attribute(op, OFFSET, [block.offset, block.size])
     ir.set_attribute(ir.module_op(module), SHARED, total)
+
+
+def extent_of(buffer: ir.Value) -> range:
+    """Of its allocation, once that is placed. Tensor memory counts as lying below shared memory."""
+    start, size = ir.attribute_of(ir.made_by(root_of(buffer), ir.SharedAllocation), OFFSET)
+    start += ALL_TENSOR_MEMORY.start if is_tmem(buffer) else 0
+    return range(start, start + size)
+
+
+def extents_overlap(a: range, b: range) -> bool:
+    return max(a.start, b.start) < min(a.stop, b.stop)

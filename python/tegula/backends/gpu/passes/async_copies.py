@@ -5,13 +5,13 @@ A view's access gets this far only on a GPU whose copy engine can make it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from tegula import ir
 from tegula.backends.gpu.configuration import chip_of
 from tegula.backends.gpu.layouts.encoding import buffer_type, contents_of
 from tegula.backends.gpu.layouts.linear import SharedLayout
-from tegula.backends.gpu.marks import TESTS
+from tegula.backends.gpu.marks import CONTIGUITY, TESTS, VECTOR
 
 _MBARRIER = buffer_type("i64", SharedLayout((1,), ()))
 
@@ -44,7 +44,8 @@ def tensor_map(access: ir.ViewAccess) -> ir.Value:
 def direct_writes(load: ir.Operation, type_: str) -> list[ir.WriteOp]:
     """The writes of a load's result into buffers of this type, which can be the load's own buffer instead."""
     writes = [user for user in ir.users_of(load.result) if isinstance(user, ir.WriteOp)]
-    staging = [write for write in writes if ir.block_of(write.buffer) == write.block]
+    own = [write for write in writes if isinstance(ir.producer_of(write.buffer), ir.AllocOp)]
+    staging = [write for write in own if ir.block_of(write.buffer) == write.block]
     return [write for write in staging if write.buffer.type == ir.make_type(type_)]
 
 
@@ -58,7 +59,19 @@ def take_from(builder: ir.Builder, load: ir.Operation, buffer: ir.Value) -> ir.V
     return builder.op(ir.ReadOp, buffer, type=load.result.type, origin=origin)
 
 
-def make_mbarriers(builder: ir.Builder, slots: int, loads: Sequence[ir.Operation]) -> ir.Value:
+def start_copy(
+    builder: ir.Builder, load: ir.LoadOp | ir.ViewLoadOp, buffer: ir.Value, mbarrier: Callable[[], ir.Value]
+) -> ir.Operation:
+    """What makes a load asynchronous. Only a view's signals an mbarrier."""
+    if isinstance(load, ir.ViewLoadOp):
+        operands = [tensor_map(load), buffer, mbarrier(), builder.constant(1, "i1"), *load.offsets]
+        return builder.create(ir.TMALoadOp, operands, attributes=tests_of(load))
+    mask = builder.constant(1, builder.like(load.pointer, "i1")) if load.mask is None else load.mask
+    marks = {name: ir.attribute_of(load, name) for name in (VECTOR, CONTIGUITY)}
+    return builder.create(ir.CopyOp, [load.pointer, mask, buffer], attributes=marks)
+
+
+def make_mbarriers(builder: ir.Builder, slots: int, arrivals: int) -> ir.Value:
     ring = builder.op(ir.AllocOp, type=_MBARRIER, slots=slots)
-    builder.create(ir.MBarrierInitOp, [ring], attributes={"arrivals": len(loads)})
+    builder.create(ir.MBarrierInitOp, [ring], attributes={"arrivals": arrivals})
     return ring

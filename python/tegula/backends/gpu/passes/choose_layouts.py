@@ -75,8 +75,8 @@ class LayoutChoice:
         for source, destination in self._edges:
             self._entering[self._root(destination)].append(source)
 
-        dots = [op for op in self._tiles if isinstance(op, ir.DotLike)]
-        for op in dots:
+        dots = [op for op in self._tiles if isinstance(op, (ir.DotLike, ir.TMemTransfer))]
+        for op in (each for each in dots if each.results):
             self._offer(op.result, self._dot(op).results[0])
         for op in (*dots, *sorted(self._tiles, key=self._urgency)):
             self._decide(op, insist=True)
@@ -181,7 +181,7 @@ class LayoutChoice:
         """From the layouts that are known by now. If they do not decide it, only when told to insist."""
         operands, results = self._tiles[op]
         layout: RegisterLayout | None
-        if isinstance(op, ir.DotLike):
+        if isinstance(op, (ir.DotLike, ir.TMemTransfer)):
             return self._dot(op)
         if isinstance(op, ir.PointerAccess):
             layout = self._access(op, insist)
@@ -256,7 +256,12 @@ class LayoutChoice:
             else best
         )
 
-    def _dot(self, op: ir.DotLike) -> OpLayouts:
+    def _dot(self, op: ir.DotLike | ir.TMemTransfer) -> OpLayouts:
+        if isinstance(op, ir.TMemTransfer):
+            tile = ir.tile_in(op.buffer.type)
+            size = ir.size_of(ir.element_of(tile))
+            layout = self._chip.tmem_layout(ir.shape_of(tile), size, self._partition.num_warps)
+            return OpLayouts(*([layout] * len(values) for values in self._tiles[op]))
         if isinstance(op, ir.TensorCoreDot):
             operands = self._chip.dot_layouts(op)
         else:

@@ -23,12 +23,15 @@ from typing import NamedTuple
 from tegula import ir
 from tegula.analysis.effects import ANYWHERE, EffectsAnalysis
 from tegula.backends.gpu.configuration import partitions_in
-from tegula.backends.gpu.layouts.encoding import is_buffer
-from tegula.backends.gpu.marks import OFFSET
+from tegula.backends.gpu.layouts.encoding import is_buffer, is_tmem
+from tegula.backends.gpu.passes.allocate_shared import ALL_TENSOR_MEMORY, extent_of, extents_overlap
 from tegula.backends.gpu.passes.rewriting import root_of
 from tegula.backends.gpu.passes.thread_order import Site, ThreadOrder, site_of
 
-_UNORDERED = (ir.SyncOp, ir.CommitOp, ir.WaitStoresOp, ir.PrintOp, ir.AssertOp, ir.ClockOp)
+_UNORDERED = (
+    *(ir.SyncOp, ir.ProxyFenceOp, ir.CommitOp, ir.WaitStoresOp),
+    *(ir.PrintOp, ir.AssertOp, ir.ClockOp),
+)
 """They have effects, but none on a kernel's data. Any other effect without a trait may touch all memory."""
 _EVERYWHERE = frozenset({ANYWHERE})
 _MOST_PENDING = 64
@@ -52,6 +55,8 @@ class _Access(NamedTuple):
     """Whether it touches those that the kernel builds."""
     site: Site | None = None
     """Of an ordinary load or store, whose addresses may show that it needs no barrier."""
+    ring: ir.Value | None = None
+    """The allocation, in a kernel with partitions."""
 
 
 _ALL_GLOBAL_MEMORY = _Access(True, origins=_EVERYWHERE)
@@ -59,14 +64,18 @@ _ALL_GLOBAL_MEMORY = _Access(True, origins=_EVERYWHERE)
 _Pending = frozenset[_Access]
 
 
-def _bytes(buffer: ir.Value) -> range:
-    offset, size = ir.attribute_of(ir.made_by(root_of(buffer), ir.SharedAllocation), OFFSET)
-    return range(offset, offset + size)
+def _writes(op: ir.Operation, buffer: ir.Value) -> bool:
+    """What may end an mbarrier's phase counts, since a thread that is two phases late would wait for ever."""
+    if isinstance(op, ir.TMALoadOp) or (isinstance(op, ir.MBarrierArriveOp) and op.by == "dots"):
+        return True
+    return not isinstance(op, ir.SharedAccess) or op.writes_to(buffer)
 
 
 def _commuting_kind(op: ir.Operation) -> str | None:
     if isinstance(op, ir.SpillOp):
         return "spill"  # Those with no fetch between them fill different parts of one tile.
+    if isinstance(op, ir.TMemTransfer):
+        return f"{ir.element_of(op.buffer)} at {extent_of(op.buffer)}"  # Each thread has its own elements.
     return op.kind if isinstance(op, ir.AtomicRMWOp) and op.kind != "xchg" and not ir.is_used(op) else None
 
 
@@ -93,6 +102,7 @@ class _Hazards:
     def __init__(self, kernel: ir.FuncOp, operations: list[ir.Operation], order: ThreadOrder) -> None:
         self._effects, self._order = EffectsAnalysis(kernel), order
         self._may_overlap = functools.cache(self._effects.may_overlap)
+        self._has_partitions = bool(partitions_in(kernel))
         self._written = frozenset[int]().union(
             *(
                 self._effects.origins(op.address)
@@ -109,7 +119,6 @@ class _Hazards:
             if access.asynchronous and not isinstance(op, ir.WaitDotsOp)
         }
         """With the place of the last operation that makes each."""
-        self._has_partitions = bool(partitions_in(kernel))
         self._changes = 0
 
     def _accesses_of(self, op: ir.Operation) -> Iterator[_Access]:
@@ -118,15 +127,20 @@ class _Hazards:
         storing = isinstance(op, ir.TMAStoreOp)
         asynchronous = isinstance(op, ir.SharedAccess) and op.is_async_proxy
         if not op.is_pure:
-            for buffer in filter(is_buffer, op.operands):
+            for buffer in (
+                [op.mbarrier] if isinstance(op, ir.MBarrierWaitOp) else filter(is_buffer, op.operands)
+            ):
                 yield _Access(
-                    not isinstance(op, ir.SharedAccess) or op.writes_to(buffer),
-                    _bytes(buffer),
+                    _writes(op, buffer),
+                    extent_of(buffer),
                     commutes=_commuting_kind(op),
                     storing=storing,
-                    asynchronous=asynchronous,
+                    asynchronous=asynchronous and not is_tmem(buffer),
                     is_read_back=isinstance(op, ir.ScratchWrite),
+                    ring=root_of(buffer) if self._has_partitions else None,
                 )
+        if isinstance(op, ir.FreeTMemOp):
+            yield _Access(True, ALL_TENSOR_MEMORY)
         # A map's builder publishes it with a fence of its own.
         if builds_map := isinstance(op, ir.TensorMapOp) and op.draft is not None:
             yield _Access(True, commutes="tensor map", asynchronous=True, tensor_maps=True)
@@ -146,13 +160,13 @@ class _Hazards:
             yield _ALL_GLOBAL_MEMORY
 
     def _overlap(self, a: _Access, b: _Access) -> bool:
-        in_shared = max(a.shared.start, b.shared.start) < min(a.shared.stop, b.shared.stop)
+        in_shared = extents_overlap(a.shared, b.shared)
         return in_shared or (a.tensor_maps and b.tensor_maps) or self._may_overlap(a.origins, b.origins)
 
     def _conflicts(self, op: ir.Operation, pending: _Pending) -> list[_Access]:
         if _ends_warps(op):
             return [earlier for earlier in pending if earlier.storing]
-        if isinstance(op, (ir.MBarrierArriveOp, ir.PartitionOp)):
+        if isinstance(op, ir.PartitionOp) or (isinstance(op, ir.MBarrierArriveOp) and op.by is None):
             return list(pending)
         if isinstance(op, (ir.WaitCopiesOp, ir.WaitDotsOp)):
             return []
@@ -197,8 +211,8 @@ class _Hazards:
         if isinstance(op, (ir.CopyOp, ir.TMALoadOp)):
             # The wait stands for the write. The pipeline keeps it away from the slots that are being read.
             return [access for access in accesses if not access.writes]
-        if isinstance(op, ir.MBarrierArriveOp):
-            return []
+        if isinstance(op, (ir.MBarrierArriveOp, ir.TCMMAOp)):
+            return []  # Each thread waits on an mbarrier before it touches what a `tc_mma` has used.
         if isinstance(op, (ir.BarrierOp, ir.TensorMapOp)):
             return [access for access in accesses if not access.origins]
         return [*accesses, _ALL_GLOBAL_MEMORY] if isinstance(op, ir.Atomic) and op.acquires else accesses
@@ -241,6 +255,8 @@ class _Hazards:
                     pending = self._synchronise(op, pending, conflicts) if edit else frozenset()
                 if isinstance(op, ir.PartitionOp):
                     self.visit(op.body, frozenset(), edit)
+                if isinstance(op, ir.MBarrierWaitOp) and (freed := op.buffers):
+                    pending = frozenset(access for access in pending if access.ring not in freed)
                 if left := self._left_by(op):
                     pending = pending.union(left)
                     if len(pending) > _MOST_PENDING:

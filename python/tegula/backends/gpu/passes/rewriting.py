@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from tegula import ir
@@ -26,6 +27,23 @@ def root_of(buffer: ir.Value) -> ir.Value:
 
 def alloc_of(buffer: ir.Value) -> ir.AllocOp:
     return ir.made_by(root_of(buffer), ir.AllocOp)
+
+
+def accesses_to(buffer: ir.Value) -> list[ir.Operation]:
+    """Those through its views too."""
+    users = dict.fromkeys(ir.users_of(buffer))
+    return [x for op in users for x in (accesses_to(op.result) if isinstance(op, ir.BufferView) else [op])]
+
+
+def holder_in(block: ir.Block, op: ir.Operation) -> ir.Operation | None:
+    """The operation of a block that is or holds `op`."""
+    inside = itertools.takewhile(lambda each: not isinstance(each, ir.FuncOp), (op, *op.ancestors()))
+    return next((each for each in inside if each.block == block), None)
+
+
+def first_user_in(block: ir.Block, value: ir.Value) -> ir.Operation | None:
+    holders = {holder_in(block, user) for user in ir.users_of(value)}
+    return next((op for op in ir.operations_of(block) if op in holders), None)
 
 
 def trips_of(loop: ir.ForOp) -> int | None:

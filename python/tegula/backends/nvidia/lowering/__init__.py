@@ -14,8 +14,10 @@ from tegula.backends.nvidia.lowering import (
     dots,
     elementwise,
     exchanges,
+    mbarriers,
     partitions,
     shapes,
+    tensor_memory,
     tma,
 )
 from tegula.backends.nvidia.lowering.kernel import GpuKernel
@@ -30,16 +32,19 @@ _PARTS = (
     dots,
     elementwise,
     exchanges,
+    mbarriers,
     partitions,
     shapes,
+    tensor_memory,
     tma,
 )
 RULES = {kind: rule for part in _PARTS for kind, rule in part.RULES.items()}
 
 NEVER_MET: dict[type[ir.Operation], str] = {
-    ir.DotOp: "stage-operands makes it an fma, an mma or a wgmma",
+    ir.DotOp: "stage-operands makes it one of the GPU's own dots",
     ir.Compound: "expand-compounds replaces it",
     **dict.fromkeys([ir.GatherOp, ir.HistogramOp], "expand-exchanges sends it through shared memory"),
+    ir.WaitMMAsOp: "await-mmas spells it with mbarriers",
     ir.HintOp: "measure-accesses removes it",
     **dict.fromkeys([ir.ViewLoadOp, ir.ViewStoreOp], "it becomes an access by pointers or by TMA"),
     **dict.fromkeys([ir.ModuleOp, ir.FuncOp], "the lowering starts inside it"),

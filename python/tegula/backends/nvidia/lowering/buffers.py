@@ -1,16 +1,25 @@
-"""Buffers in shared memory."""
+"""Buffers: their addresses, and transfers to and from those in shared memory."""
 
 from __future__ import annotations
 
 from tegula import ir
-from tegula.backends.gpu.layouts.encoding import bytes_of, contents_of
+from tegula.backends.gpu.layouts.encoding import bytes_of, columns_of, contents_of, is_tmem
 from tegula.backends.gpu.layouts.linear import positions
+from tegula.backends.gpu.marks import OFFSET
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile, type_of
 from tegula.backends.nvidia.lowering.transfers import Origin, read_shared, write_shared
 
 
+def _alloc(kernel: GpuKernel, op: ir.AllocOp) -> Tile:
+    if is_tmem(op.result):
+        return {0: kernel.code.add(kernel.tensor_memory, ir.attribute_of(op, OFFSET)[0])}
+    return {0: kernel.shared_address(op)}
+
+
 def _slot(kernel: GpuKernel, op: ir.SlotOp) -> Tile:
-    offset = kernel.code.mul(kernel.scalar(op.index), bytes_of(op.result))
+    offset = kernel.code.mul(
+        kernel.scalar(op.index), (columns_of if is_tmem(op.result) else bytes_of)(op.result)
+    )
     return {0: kernel.code.add(kernel.scalar(op.ring), offset)}
 
 
@@ -34,7 +43,7 @@ def _read(kernel: GpuKernel, op: ir.ReadOp) -> Tile:
 
 
 RULES: Rules = {
-    ir.AllocOp: lambda kernel, op: {0: kernel.shared_address(op)},
+    ir.AllocOp: _alloc,
     ir.SlotOp: _slot,
     ir.TransposeOp: _same_address,
     ir.SqueezeOp: _same_address,

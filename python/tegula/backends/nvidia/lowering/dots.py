@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from tegula import ir
 from tegula.backends.gpu.layouts.algebra import union
@@ -18,12 +17,11 @@ from tegula.backends.nvidia.lowering.casts import convert_float
 from tegula.backends.nvidia.lowering.control import emit_live_floats
 from tegula.backends.nvidia.lowering.emitter import Reg, operand_list
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile, type_of
+from tegula.backends.nvidia.lowering.matrix_descriptors import Descriptors
 from tegula.backends.nvidia.lowering.scalars import register_type
 from tegula.backends.nvidia.lowering.transfers import Origin, read_shared
-from tegula.backends.nvidia.swizzles import row_width
 from tegula.elements import BY_MLIR_NAME
 
-_ROWS_PER_CORE_MATRIX = 8
 _FMA_DEPTH = 4
 _UNROLLED_FMAS = 256
 """With more in a thread, K stays a loop. This bounds the code, and was fitted to no timing."""
@@ -177,57 +175,11 @@ def _mma(kernel: GpuKernel, op: ir.MMAOp) -> Tile:
     return {register: totals[register] for register in layout.registers}
 
 
-class MatrixDescriptor(NamedTuple):
-    """A wgmma matrix descriptor (PTX ISA, "Matrix Descriptor Format"). It counts bytes in units of 16."""
-
-    leading_bytes: int
-    """From one panel of the buffer to the next. Only a transposed operand uses it."""
-    stride_bytes: int
-    """From one core matrix's rows to the next one's."""
-    swizzle: int
-    """The bytes of a swizzled row."""
-
-    def low_word(self, start_bytes: int) -> int:
-        """Bits 0 to 13 are the start, and bits 16 to 29 the leading offset."""
-        return start_bytes // 16 + (self.leading_bytes // 16 << 16)
-
-    @property
-    def high_word(self) -> int:
-        """Bits 0 to 13 are the stride, and bits 30 and 31 the swizzle mode."""
-        return self.stride_bytes // 16 | {128: 1, 64: 2, 32: 3}[self.swizzle] << 30
-
-
-class _Descriptors:
-    """The matrix descriptors of a wgmma operand. They differ only in their low word's address."""
-
-    def __init__(self, kernel: GpuKernel, buffer: ir.Value, k_axis: int, result: RegisterLayout) -> None:
-        element, self._memory = contents_of(buffer)
-        code, self._size, self._axis = kernel.code, ir.size_of(element), k_axis
-        inner = self._memory.inner_axis
-        row_bytes = row_width(self._memory.shape, self._size, inner)
-        self.transposed = int(inner != k_axis)
-        panel_bytes = self._bytes(row_bytes // self._size, 0) if self.transposed else 0
-        self._descriptor = MatrixDescriptor(
-            leading_bytes=max(16, panel_bytes),
-            stride_bytes=_ROWS_PER_CORE_MATRIX * row_bytes,
-            swizzle=row_bytes,
-        )
-        # The four warps of a group share a descriptor.
-        groups = [result.positions.coordinate(basis, 1 - k_axis) for basis in result.warps[2:]]
-        offset = code.linear(kernel.uniform_warp(), [0, 0, *(self._bytes(start, 0) for start in groups)])
-        start = code.add(kernel.scalar(buffer), offset)
-        self.address = code.bitwise("and", code.bitwise("lshr", start, 4), 0x3FFF)
-        """As the low word holds it: 14 bits, in units of 16 bytes."""
-
-    def _bytes(self, across: int, k: int) -> int:
-        where = positions(self._memory.shape)
-        return (
-            self._memory.offset(where.step(1 - self._axis, across) | where.step(self._axis, k)) * self._size
-        )
-
-    def make(self, name: str, operand: int, across: int, k: int) -> str:
-        low, high = self._descriptor.low_word(self._bytes(across, k)), self._descriptor.high_word
-        return f"add.s32 low, ${operand}, {low}; mov.b64 {name}, {{low, {high:#x}}};"
+def _descriptors(kernel: GpuKernel, buffer: ir.Value, k_axis: int, result: RegisterLayout) -> Descriptors:
+    """The four warps of a group share one."""
+    descriptors = Descriptors(kernel, buffer, k_axis)
+    descriptors.shift_by_group([result.positions.coordinate(basis, 1 - k_axis) for basis in result.warps[2:]])
+    return descriptors
 
 
 def _widest_wgmma(kernel: GpuKernel) -> int:
@@ -287,8 +239,8 @@ def _wgmma(kernel: GpuKernel, op: ir.WGMMAOp) -> Tile:
     elif ir.attribute_of(op, K_RANGE, (0,))[0]:
         emit_live_floats(kernel, op)  # The last partial sum is added first, which frees its registers.
 
-    right = _Descriptors(kernel, op.b, 0, layout)
-    left = _Descriptors(kernel, op.a, 1, layout) if is_buffer(op.a) else None
+    right = _descriptors(kernel, op.b, 0, layout)
+    left = _descriptors(kernel, op.a, 1, layout) if is_buffer(op.a) else None
     fragments = None if left else _Fragments(kernel, op, -1)
     inputs = [right.address] + ([left.address] if left else [])
     options = "" if type == "i32" else ", 1, 1"

@@ -37,6 +37,9 @@ def type_of(value: ir.Value) -> str:
 
 
 class GpuKernel:
+    tensor_memory: Reg
+    """The address of the block's first column there, once it has reserved some."""
+
     def __init__(self, module: ir.Module, metadata: Metadata, rules: Rules) -> None:
         self.metadata = metadata
         self._source, self._rules = ir.kernel_of(module), rules

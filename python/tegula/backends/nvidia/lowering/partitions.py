@@ -2,40 +2,80 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+
 from tegula import ir
 from tegula.backends.gpu.configuration import partition_of, partitions_in
 from tegula.backends.nvidia.architectures import LANES, MAX_THREADS
+from tegula.backends.nvidia.lowering.control import emit_live_floats
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, starting_registers
 from tegula.errors import CompilationError, OutOfResources
 
 _GROUP_WARPS = 4
 """wgmma and `setmaxnreg` take aligned groups of this many."""
-_BARRIERS = 16
+_TURN_BARRIER = 14
+"""The last two of a block's 16 barriers pass the turn between two groups."""
 _FEWEST_REGISTERS = 24
+_SHARED_FENCE = "fence.proxy.async.shared::cta;"
 
 
-def _partition(kernel: GpuKernel, op: ir.PartitionOp) -> None:
-    code, block, own = kernel.code, kernel.partition, partition_of(op)
-    if own.number >= _BARRIERS:
-        raise OutOfResources(own.number + 1, _BARRIERS, "barriers", "Use fewer partitions.")
+def _check(kernel: GpuKernel, op: ir.PartitionOp) -> None:
+    block, own = kernel.partition, partition_of(op)
+    if own.number >= _TURN_BARRIER:
+        raise OutOfResources(own.number + 1, _TURN_BARRIER, "barriers", "Use fewer partitions.")
     if block.num_threads > MAX_THREADS:
         raise OutOfResources(block.num_threads, MAX_THREADS, "threads", "Give the partitions fewer warps.")
-    if (op.registers or ir.find(op, ir.WGMMAOp)) and (own.first_warp | own.num_warps) % _GROUP_WARPS:
-        raise CompilationError(
-            f"a partition with wgmma or its own registers needs aligned groups of {_GROUP_WARPS} warps"
-        )
+    if ir.find(op, (ir.WGMMAOp, ir.TMemTransfer)) and (own.first_warp | own.num_warps) % _GROUP_WARPS:
+        raise CompilationError(f"a partition with such dots needs aligned groups of {_GROUP_WARPS} warps")
     if ir.find(op, ir.AssertOp):
         raise CompilationError("a partition cannot assert: the others would wait for it for ever")
 
-    def run() -> None:
-        kernel.enter(own)
-        if op.registers:
-            _set_registers(kernel, op, op.registers)
-        kernel.lower_block(op.body)
+
+def _sharing_groups(op: ir.PartitionOp) -> list[ir.PartitionOp]:
+    """It and the next ones, up to the end of a group. None if it starts within one."""
+    whole = op.parent
+    assert isinstance(whole, ir.FuncOp)
+    every = partitions_in(whole)
+    if not any(each.registers for each in every):
+        return [op]
+    if partition_of(op).first_warp % _GROUP_WARPS:
+        return []
+    later = every[every.index(op) + 1 :]
+    sharing = [op, *itertools.takewhile(lambda each: partition_of(each).first_warp % _GROUP_WARPS, later)]
+    if any(each.registers != op.registers for each in sharing):
+        raise CompilationError(f"only aligned groups of {_GROUP_WARPS} warps can have their own registers")
+    return sharing
+
+
+def _partition(kernel: GpuKernel, op: ir.PartitionOp) -> None:
+    code, block, sharing = kernel.code, kernel.partition, _sharing_groups(op)
+
+    def end_of(partition: ir.PartitionOp) -> int:
+        return partition_of(partition).first_warp + partition.num_warps
+
+    def run(partition: ir.PartitionOp) -> None:
+        _check(kernel, partition)
+        kernel.enter(partition_of(partition))
+        kernel.lower_block(partition.body)
         code.assembly("exit;", [])  # So that ptxas keeps no register here for the later partitions.
         kernel.enter(block)
 
-    code.branch(code.compare("ult", kernel.uniform_warp(), own.first_warp + own.num_warps), run)
+    def run_all() -> None:
+        if op.registers:
+            _set_registers(kernel, op, op.registers)
+        if end_of(op) == end:
+            return run(op)
+        for each in sharing:
+            code.branch(
+                code.compare("ult", kernel.uniform_warp(), end_of(each)), functools.partial(run, each)
+            )
+        code.assembly("exit;", [])
+
+    if sharing:
+        end = end_of(sharing[-1])
+        end += -end % _GROUP_WARPS if op.registers else 0
+        code.branch(code.compare("ult", kernel.uniform_warp(), end), run_all)
 
 
 def _set_registers(kernel: GpuKernel, op: ir.PartitionOp, count: int) -> None:
@@ -47,7 +87,8 @@ def _set_registers(kernel: GpuKernel, op: ir.PartitionOp, count: int) -> None:
     whole = op.parent
     assert isinstance(whole, ir.FuncOp)
     start = starting_registers(whole)
-    wanted = sum(LANES * each.num_warps * (each.registers or start) for each in partitions_in(whole))
+    counts = [each.registers or start for each in partitions_in(whole) for _ in range(each.num_warps)]
+    wanted = LANES * _GROUP_WARPS * sum(counts[::_GROUP_WARPS])
     if wanted > (limit := start * kernel.metadata.gpu.threads):
         raise OutOfResources(wanted, limit, "registers", "Give the partitions fewer.")
     action = f"#nvvm<action {'increase' if count > start else 'decrease'}>"
@@ -59,7 +100,7 @@ def _set_registers(kernel: GpuKernel, op: ir.PartitionOp, count: int) -> None:
 def _barrier(kernel: GpuKernel, op: ir.SyncOp | ir.BarrierOp) -> None:
     code, partition = kernel.code, kernel.partition
     if isinstance(op, ir.SyncOp) and op.fence:
-        code.assembly(f"fence.proxy.async{'.shared::cta' if op.fence == 'shared' else ''};", [])
+        code.assembly(_SHARED_FENCE if op.fence == "shared" else "fence.proxy.async;", [])
     if partition.number:
         operands = code.constant(partition.number), code.constant(partition.num_threads)
         code.effect(
@@ -69,4 +110,25 @@ def _barrier(kernel: GpuKernel, op: ir.SyncOp | ir.BarrierOp) -> None:
         code.effect("nvvm.barrier0", None)
 
 
-RULES: Rules = {ir.PartitionOp: _partition, ir.SyncOp: _barrier, ir.BarrierOp: _barrier}
+def _turn(kernel: GpuKernel, op: ir.Turn) -> None:
+    """Each half waits at a barrier of its own, at which the other only arrives."""
+    code, partition, takes = kernel.code, kernel.partition, isinstance(op, ir.TakeTurnOp)
+    if takes:
+        emit_live_floats(kernel, op)  # The work that is to overlap the other half's dots.
+    is_upper = code.compare("uge", kernel.uniform_warp(), partition.num_warps // 2)
+    half = code.resize(is_upper, "i32")
+    barrier = code.add(half if takes else code.bitwise("xor", half, 1), _TURN_BARRIER)
+    runs = code.constant(1, "i1") if op.half is None else code.compare("eq", half, op.half)
+    kernel.guarded(runs, f"bar.{'sync' if takes else 'arrive'} $0, {partition.num_threads};", [], barrier)
+
+
+def _proxy_fence(kernel: GpuKernel, op: ir.ProxyFenceOp) -> None:
+    kernel.code.assembly(_SHARED_FENCE, [])
+
+
+RULES: Rules = {
+    ir.PartitionOp: _partition,
+    ir.ProxyFenceOp: _proxy_fence,
+    **dict.fromkeys([ir.SyncOp, ir.BarrierOp], _barrier),
+    **dict.fromkeys([ir.TakeTurnOp, ir.PassTurnOp], _turn),
+}

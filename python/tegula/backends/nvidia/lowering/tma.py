@@ -1,15 +1,15 @@
-"""The tensor memory accelerator, and the mbarriers that it signals."""
+"""The tensor memory accelerator."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tegula import ir
 from tegula.backends.gpu.layouts.encoding import bytes_of, contents_of
-from tegula.backends.gpu.passes.rewriting import alloc_of
 from tegula.backends.nvidia.architectures import LANES, TENSOR_MAP_BYTES
 from tegula.backends.nvidia.lowering.emitter import Reg, operand_list
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile
+from tegula.backends.nvidia.lowering.mbarriers import issue_each
 from tegula.backends.nvidia.lowering.tensor_maps import box_of
 from tegula.backends.nvidia.lowering.view_copies import MappedView, ViewBlock, tests_on
 from tegula.backends.nvidia.passes.use_tma import Need
@@ -18,17 +18,6 @@ from tegula.backends.nvidia.swizzles import row_width
 # The values of two fields, from the PTX ISA's "tensormap.replace".
 _ELEMENT_CODES = {"i16": 1, "i32": 2, "i64": 4, "f16": 6, "f32": 7, "f64": 9, "bf16": 10}
 _SWIZZLE_CODES = {0: 0, 32: 1, 64: 2, 128: 3}
-
-
-def _issue(kernel: GpuKernel, enabled: Reg, instructions: Sequence[tuple[str, Sequence[Reg]]]) -> None:
-    """In one thread of the first warp, always the same one. ptxas knows this form, and keeps it uniform."""
-
-    def run() -> None:
-        (elected,) = kernel.code.assembly("elect.sync _|$0, 0xffffffff;", ["i1"])
-        for text, operands in instructions:
-            kernel.guarded(elected, text, [], *operands)
-
-    kernel.code.branch(kernel.code.both(kernel.code.compare("eq", kernel.uniform_warp(), 0), enabled), run)
 
 
 def _tensor_map(kernel: GpuKernel, op: ir.TensorMapOp) -> Tile:
@@ -109,7 +98,7 @@ def _load(kernel: GpuKernel, op: ir.TMALoadOp) -> None:
     opcode = f"cp.async.bulk.tensor.{rank}d.shared::cta.global.mbarrier::complete_tx::bytes"
     text = f"{opcode} [$2], [$0, {operand_list(3, rank)}], [$1];"
     loads = [(text, [kernel.scalar(op.map), mbarrier, *box]) for box in _boxes(kernel, op)]
-    _issue(kernel, enabled, [expect, *loads])
+    issue_each(kernel, [expect, *loads], enabled)
 
 
 def _store(kernel: GpuKernel, op: ir.TMAStoreOp) -> None:
@@ -118,32 +107,13 @@ def _store(kernel: GpuKernel, op: ir.TMAStoreOp) -> None:
     stores = [(text, [kernel.scalar(op.map), *box]) for box in _boxes(kernel, op)]
     block = ViewBlock(kernel, op)
     fits = block.suits_tma()
-    _issue(kernel, fits, [*stores, ("cp.async.bulk.commit_group;", [])])
+    issue_each(kernel, [*stores, ("cp.async.bulk.commit_group;", [])], fits)
     if fits.number != 1:
         kernel.code.branch(kernel.code.negate(fits), block.store)
 
 
 def _wait_stores(kernel: GpuKernel, op: ir.WaitStoresOp) -> None:
     kernel.code.assembly(f"cp.async.bulk.wait_group{'' if op.written else '.read'} 0;", [])
-
-
-def _each_mbarrier(kernel: GpuKernel, op: ir.MBarrierInitOp | ir.MBarrierDropOp) -> None:
-    first, text = kernel.code.compare("eq", kernel.thread, 0), "mbarrier.inval.shared::cta.b64 [$0];"
-    if isinstance(op, ir.MBarrierInitOp):
-        text = f"mbarrier.init.shared::cta.b64 [$0], {op.arrivals};"
-    for slot in range(alloc_of(op.ring).slots):
-        kernel.guarded(first, text, [], kernel.code.add(kernel.scalar(op.ring), 8 * slot))
-
-
-def _arrive(kernel: GpuKernel, op: ir.MBarrierArriveOp) -> None:
-    arrival = "mbarrier.arrive.shared::cta.b64 _, [$0];", [kernel.scalar(op.mbarrier)]
-    _issue(kernel, kernel.code.constant(1, "i1"), [arrival])
-
-
-def _wait(kernel: GpuKernel, op: ir.MBarrierWaitOp) -> None:
-    attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
-    text = f"{{ .reg .pred done;\nagain:\n\t{attempt}\n\t@!done bra.uni again; }}"
-    kernel.code.assembly(text, [], kernel.scalar(op.mbarrier), kernel.scalar(op.parity))
 
 
 RULES: Rules = {
@@ -154,8 +124,4 @@ RULES: Rules = {
     ir.SuitsTMAOp: lambda kernel, op: {0: ViewBlock(kernel, op).suits_tma()},
     ir.LoadBlockOp: lambda kernel, op: ViewBlock(kernel, op).load(),
     ir.WaitStoresOp: _wait_stores,
-    ir.MBarrierInitOp: _each_mbarrier,
-    ir.MBarrierDropOp: _each_mbarrier,
-    ir.MBarrierArriveOp: _arrive,
-    ir.MBarrierWaitOp: _wait,
 }

@@ -10,13 +10,18 @@ from tegula.backends.gpu.passes.insert_barriers import insert_barriers
 from tegula.backends.gpu.passes.measure_accesses import measure_accesses
 from tegula.backends.gpu.passes.pipelining import pipeline_loops, show_schedules
 from tegula.backends.gpu.passes.pipelining.persistence import overlap_epilogues
+from tegula.backends.gpu.passes.specialization import choose_roles, specialize_warps
 from tegula.backends.gpu.passes.staging import stage_plain_dots
 from tegula.backends.gpu.passes.unroll_sorts import unroll_sorts
+from tegula.backends.nvidia.passes.alternate_groups import alternate_groups
+from tegula.backends.nvidia.passes.await_mmas import await_mmas
 from tegula.backends.nvidia.passes.complete_tma import complete_tma
 from tegula.backends.nvidia.passes.orient_dots import orient_dots
 from tegula.backends.nvidia.passes.prefetch_fragments import prefetch_fragments
+from tegula.backends.nvidia.passes.reserve_tensor_memory import reserve_tensor_memory
 from tegula.backends.nvidia.passes.split_dots import split_dots
 from tegula.backends.nvidia.passes.stage_operands import stage_operands
+from tegula.backends.nvidia.passes.use_tensor_memory import use_tensor_memory
 from tegula.backends.nvidia.passes.use_tma import tma_filter, use_tma
 from tegula.passes.expand_compounds import expand_compounds
 from tegula.passes.expand_views import expand_views
@@ -37,11 +42,14 @@ to_tilegpu = Pipeline(
     Pass(simplify),
     Pass(hoist_invariants, "Before staging, so that an operand that no loop changes is staged once."),
     Pass(measure_accesses, "Before pipelining, whose copies keep the marks, and staging, which reads them."),
-    Pass(orient_dots, "It reads those marks, and may give fp8 an instruction."),
+    Pass(choose_roles, "Before any dot gets an instruction, since it may give them more warps."),
+    Pass(orient_dots, "It reads the accesses' marks, and may give fp8 an instruction."),
     Pass(split_dots),
-    Pass(hoist_invariants, "Again, for what the last three have added."),
+    Pass(hoist_invariants, "Again, for what the last four have added."),
+    Pass(use_tensor_memory),
     Pass(stage_operands),
     Pass(stage_plain_dots),
+    Pass(specialize_warps),
     Pass(pipeline_loops),
     Pass(overlap_epilogues),
     Pass(use_tma),
@@ -50,8 +58,11 @@ to_tilegpu = Pipeline(
     Pass(assign_layouts, "After pipelining, so that all that runs ahead is laid out for its copy."),
     Pass(expand_exchanges, "The layouts decide what leaves its warp."),
     Pass(complete_tma, "Once no pass moves or folds a TMA operation."),
+    Pass(reserve_tensor_memory),
     Pass(allocate_shared),
-    Pass(insert_barriers, "After allocation, which decides what overlaps."),
+    Pass(await_mmas, "After allocation, which decides what overlaps."),
+    Pass(insert_barriers, "The same."),
+    Pass(alternate_groups, "Once it is known which loops have barriers."),
 )
 
 REPORTS = (Pass(show_schedules),)

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from tegula import ir
 from tegula.backends.gpu.configuration import partition_of
+from tegula.backends.gpu.layouts.encoding import TMEM_ROWS
 from tegula.backends.gpu.layouts.linear import padded_size
 from tegula.backends.gpu.marks import VECTOR
 from tegula.backends.gpu.passes.staging import origins_of
+from tegula.backends.nvidia.architectures import TMEM_COLUMNS
 from tegula.backends.nvidia.chip import architecture_of
 from tegula.backends.nvidia.fragments import MMA_K_BYTES
 from tegula.elements import ELEMENTS
@@ -20,11 +22,35 @@ _TENSOR_CORE_TYPES = {
     *((each.mlir, "f32") for each in ELEMENTS if each.is_float and each.bits <= 32),
 }
 """The elements of operands and result."""
+BY_GROUPS = "wgmma", "tcgen05"
+"""The instructions that read their operands from shared memory."""
+
+
+def transposes(instruction: str, element: str) -> bool:
+    """Whether one of `BY_GROUPS` takes an operand that is not contiguous along K."""
+    return ir.size_of(element) == 2 or (instruction == "tcgen05" and ir.size_of(element) == 1)
 
 
 def group_warps(shape: tuple[int, ...], num_warps: int) -> list[int]:
     rows = min(num_warps, padded_size(shape[0]) // 16)
     return [rows, num_warps // max(rows, 1)]
+
+
+def tcgen05_obstacle(dot: ir.DotOp, swapped: bool = False) -> str | None:
+    element, shape = ir.element_of(dot.a), ir.shape_of(dot.result)
+    if len(shape) != 2:
+        return "it takes matrices, with no batch axis"
+    rows, columns = map(padded_size, shape[::-1] if swapped else shape)
+    if element == "f64" or (element == "i8" and architecture_of(dot).sm == 103):
+        return f"this GPU's has no {element}"
+    if rows < 64 or columns < 8 or partition_of(dot).num_warps < 4:
+        return "it needs at least 4 warps, and a result of over 32 rows and 4 columns"
+    if max(rows, TMEM_ROWS) * columns > TMEM_ROWS * TMEM_COLUMNS:
+        return "the result does not fit in tensor memory"
+    *_, kernel, _ = dot.ancestors()
+    if ir.find(kernel, ir.AssertOp):
+        return "the kernel asserts, and a block that stops early would keep its tensor memory"
+    return None
 
 
 def choose_instruction(dot: ir.DotOp, swapped: bool = False) -> str:
@@ -35,6 +61,8 @@ def choose_instruction(dot: ir.DotOp, swapped: bool = False) -> str:
     shallow = padded_size(ir.shape_of(a)[-1]) * ir.size_of(element) < MMA_K_BYTES
     if exact or shallow or (element, ir.element_of(dot.result)) not in _TENSOR_CORE_TYPES:
         return "fma"
+    if architecture.has_tcgen05 and not tcgen05_obstacle(dot, swapped):
+        return "tcgen05"
     if architecture.has_wgmma and len(shape) == 2 and element != "f64":
         rows, columns = group_warps(shape, partition_of(dot).num_warps)
         if rows >= 4 and padded_size(shape[1]) >= (16 if columns == 1 else 64 * columns):

@@ -2,8 +2,9 @@
 
     %c = tile.dot %a, %b, %start    =>    %c = (tile.dot %b.T, %a.T, %start.T).T
 
-Only a left operand can stay in registers, so that is where dequantised weights belong. And `wgmma` needs 64
-rows but only a few columns, where decoding has few rows. Layouts and buffers absorb the transposes.
+Only a left operand can stay in registers, so that is where dequantised weights belong. And the strongest
+instructions need 64 rows but only a few columns, where decoding has few rows. Layouts and buffers absorb
+the transposes.
 """
 
 from __future__ import annotations
@@ -14,7 +15,13 @@ from tegula import ir
 from tegula.backends.gpu.configuration import partition_of
 from tegula.backends.gpu.layouts.linear import padded_size
 from tegula.backends.nvidia.fragments import WARP_ROWS
-from tegula.backends.nvidia.passes.operands import choose_instruction, is_chained, loaded_source
+from tegula.backends.nvidia.passes.operands import (
+    BY_GROUPS,
+    choose_instruction,
+    is_chained,
+    loaded_source,
+    transposes,
+)
 
 
 def orient_dots(module: ir.Module) -> None:
@@ -27,11 +34,10 @@ def _gains(dot: ir.DotOp) -> bool:
     (rows, columns), element = map(padded_size, ir.shape_of(dot.result)), ir.element_of(dot.a)
     now, then = choose_instruction(dot), choose_instruction(dot, swapped=True)
     a, b = loaded_source(dot, dot.a, 1), loaded_source(dot, dot.b, 0)
-    if b is None or (now == "wgmma" and then != "wgmma"):
+    if b is None or (now in BY_GROUPS and then != now):
         return False
-    if then == "wgmma" != now:
-        # It transposes only 16-bit operands itself.
-        return ir.size_of(element) == 2 or (b.is_along_k and (a is None or a.is_along_k))
+    if then in BY_GROUPS and then != now:
+        return transposes(then, element) or (b.is_along_k and (a is None or a.is_along_k))
     widens_both = now == "fma" and ir.is_fp8(element)
     if not widens_both and (now == "fma" or not b.is_narrow or (a and a.is_narrow and rows >= columns)):
         return False
@@ -40,7 +46,7 @@ def _gains(dot: ir.DotOp) -> bool:
     return (
         columns >= every_warp
         and not keeps_left
-        and (now != "wgmma" or ir.size_of(element) == 2 or bool(a and a.is_along_k))
+        and (now not in BY_GROUPS or transposes(now, element) or bool(a and a.is_along_k))
     )
 
 

@@ -27,7 +27,13 @@ from tegula.backends.gpu.remarks import remark
 from tegula.backends.nvidia.architectures import LANES
 from tegula.backends.nvidia.chip import ADDS_IN_FP32, ADJACENT_ROWS, K_RANGE, PAIRED, architecture_of
 from tegula.backends.nvidia.fragments import MMA_K_BYTES, WARP_ROWS, split_warps
-from tegula.backends.nvidia.passes.operands import choose_instruction, group_warps, is_chained, loaded_source
+from tegula.backends.nvidia.passes.operands import (
+    choose_instruction,
+    group_warps,
+    is_chained,
+    loaded_source,
+    tcgen05_obstacle,
+)
 from tegula.backends.nvidia.swizzles import swizzled, swizzled_across
 
 _WORKING_REGISTERS = 88
@@ -53,6 +59,8 @@ class _Stager:
             if ir.element_of(a) in ("f16", "bf16", "i8") or dot.precision == "tf32":
                 remark(dot, "no tensor cores", f"they need at least {MMA_K_BYTES} bytes along K")
             return
+        if architecture_of(dot).has_tcgen05:
+            remark(dot, "no tcgen05", tcgen05_obstacle(dot) or "")
         is_narrow = architecture_of(dot).has_narrow_fp8_sums and ir.is_fp8(ir.element_of(a))
         narrow_sum = dot.narrow_sum if is_narrow else None
         chained = is_chained(a)

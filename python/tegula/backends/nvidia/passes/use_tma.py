@@ -146,7 +146,7 @@ def use_tma(module: ir.Module) -> None:
             builder.create(ir.TMAStoreOp, [address, buffer, *access.offsets], attributes=tests_of(access))
             access.erase()
             continue
-        mbarrier, always = make_mbarriers(builder, 1, [access]), builder.constant(1, "i1")
+        mbarrier, always = make_mbarriers(builder, 1, 1), builder.constant(1, "i1")
         operands = [address, buffer, mbarrier, always, *access.offsets]
         builder.create(ir.TMALoadOp, operands, attributes=tests_of(access))
         builder.create(ir.MBarrierWaitOp, [mbarrier, builder.constant(0, "i32")])

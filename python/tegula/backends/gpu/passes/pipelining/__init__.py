@@ -6,19 +6,13 @@ from tegula import ir
 from tegula.analysis.effects import EffectsAnalysis
 from tegula.backends.gpu.passes.pipelining.copies import Copies
 from tegula.backends.gpu.passes.pipelining.expand import Stage, expand
-from tegula.backends.gpu.passes.pipelining.overlap import overlap_dots
-from tegula.backends.gpu.passes.pipelining.schedule import Schedule, schedule
-
-
-def _is_innermost(loop: ir.Loop) -> bool:
-    """An inner loop that only computes, as the rare path of `dot_scaled` does, does not count."""
-    work = ir.LoadOp, ir.ViewLoadOp, ir.DotLike
-    return not any(ir.find(inner, work) for inner in ir.find(loop, ir.Loop))
+from tegula.backends.gpu.passes.pipelining.overlap import overlap_dot
+from tegula.backends.gpu.passes.pipelining.schedule import Schedule, is_innermost, schedule
 
 
 def _schedules(module: ir.Module) -> list[Schedule]:
     kernel = ir.kernel_of(module)
-    loops = [op for op in ir.find(kernel, ir.Loop) if _is_innermost(op)]
+    loops = [op for op in ir.find(kernel, ir.Loop) if is_innermost(op)]
     effects = EffectsAnalysis(kernel) if loops else None
     return [found for op in loops if effects and (found := schedule(op, effects))]
 
@@ -38,4 +32,5 @@ def pipeline_loops(module: ir.Module) -> None:
         copies = Copies(found)
         loop = expand(copies.loop, copies.start())
         copies.finish(loop)
-        overlap_dots(loop, found.deferred)
+        for wait in found.deferred:
+            overlap_dot(loop, wait)

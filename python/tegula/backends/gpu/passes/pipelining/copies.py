@@ -11,11 +11,12 @@ With a depth of 2 and as many slots, once the copies have moved:
 
 from __future__ import annotations
 
+import functools
+
 from tegula import ir
-from tegula.backends.gpu.marks import CONTIGUITY, VECTOR
-from tegula.backends.gpu.passes.async_copies import make_mbarriers, take_from, tensor_map, tests_of
+from tegula.backends.gpu.passes.async_copies import make_mbarriers, start_copy, take_from
 from tegula.backends.gpu.passes.pipelining.expand import Stage
-from tegula.backends.gpu.passes.pipelining.schedule import Schedule, nonzero_fill, ring_type
+from tegula.backends.gpu.passes.pipelining.schedule import Load, Schedule, nonzero_fill, ring_type
 from tegula.backends.gpu.passes.pipelining.slices import cut_dead_cycles
 from tegula.backends.gpu.passes.rewriting import carry_more, set_next
 
@@ -29,9 +30,9 @@ class Copies:
             load: builder.op(ir.AllocOp, type=ring_type(load), slots=schedule.slots)
             for load in schedule.loads
         }
-        self._maps = {load: tensor_map(load) for load in schedule.loads if isinstance(load, ir.ViewLoadOp)}
-        self._mbarriers = make_mbarriers(builder, schedule.slots, list(self._maps)) if self._maps else None
-        self._copied = [ring for load, ring in self._rings.items() if load not in self._maps]
+        self._by_tma = [load for load in schedule.loads if isinstance(load, ir.ViewLoadOp)]
+        self._mbarriers = make_mbarriers(builder, schedule.slots, len(self._by_tma)) if self._by_tma else None
+        self._copied = [ring for load, ring in self._rings.items() if load not in self._by_tma]
 
         self._numbers = [builder.constant(number, "i32") for number in range(schedule.slots)]
         zero, last = self._numbers[0], self._numbers[-1]
@@ -47,20 +48,12 @@ class Copies:
         for load, ring in self._rings.items():
             builder = ir.Builder(load)
             buffer = builder.op(ir.SlotOp, ring, self._slot)
-            if isinstance(load, ir.ViewLoadOp):
-                operands = [self._maps[load], buffer, self._mbarrier(builder), builder.constant(1, "i1")]
-                starts.append(
-                    builder.create(ir.TMALoadOp, operands + load.offsets, attributes=tests_of(load))
-                )
-            else:
-                mask = (
-                    builder.constant(1, builder.like(load.pointer, "i1")) if load.mask is None else load.mask
-                )
-                marks = {name: ir.attribute_of(load, name) for name in (VECTOR, CONTIGUITY)}
-                starts.append(builder.create(ir.CopyOp, [load.pointer, mask, buffer], attributes=marks))
+            starts.append(start_copy(builder, load, buffer, functools.partial(self._mbarrier, builder)))
         if self._copied:
             starts.append(ir.Builder.after(starts[-1], self.loop).create(ir.CommitOp))
         place = ir.operations_of(self.loop.body)[0 if schedule.refills_early else -1]
+        if schedule.has_late_mmas:
+            ir.Builder(place, self.loop.location).create(ir.WaitMMAsOp, attributes={"pending": 1})
         free = self._previous if schedule.slots > schedule.depth else self._slot
         return Stage(starts, schedule.depth, place, {self._slot: [*self._numbers[: schedule.depth], free]})
 
@@ -74,25 +67,29 @@ class Copies:
         flipped = builder.op(ir.XOrIOp, self._parity, builder.op(ir.ExtUIOp, wraps, type="i32"))
         set_next(loop, [self._slot, self._previous, self._parity], [advanced, self._slot, flipped])
         after = ir.Builder.after(loop, loop)
+        if self._schedule.has_late_mmas:
+            after.create(ir.WaitMMAsOp, attributes={"pending": 0})
         if self._copied:
             for where, left in (ir.Builder(loop), pending), (builder, pending), (after, 0):
                 where.create(ir.WaitCopiesOp, self._copied, attributes={"pending": left})
         if self._mbarriers is not None:
-            builder = ir.Builder(next(iter(self._maps)))
+            builder = ir.Builder(self._by_tma[0])
             builder.create(ir.MBarrierWaitOp, [self._mbarrier(builder), self._parity])
             after.create(ir.MBarrierDropOp, [self._mbarriers])
         for load, ring in self._rings.items():
-            self._read(load, ring)
+            read_from(load, ir.Builder(load).op(ir.SlotOp, ring, self._slot))
         cut_dead_cycles(loop)
 
-    def _read(self, load: ir.LoadOp | ir.ViewLoadOp, ring: ir.Value) -> None:
-        builder = ir.Builder(load)
-        buffer = builder.op(ir.SlotOp, ring, self._slot)
-        if (fill := nonzero_fill(load)) is None:
-            ir.replace(load, take_from(builder, load, buffer))
-        else:
-            tile = builder.op(
-                ir.ReadOp, buffer, type=load.result.type, origin=[0] * len(ir.shape_of(load.result))
-            )
-            mask, other = fill
-            ir.replace(load, builder.select(mask, tile, other))
+
+def read_from(load: Load, buffer: ir.Value) -> ir.ReadOp:
+    """Replaces a load with what its copy has left in a buffer."""
+    builder = ir.Builder(load)
+    if (fill := nonzero_fill(load)) is None:
+        tile = whole = take_from(builder, load, buffer)
+    else:
+        tile = builder.op(
+            ir.ReadOp, buffer, type=load.result.type, origin=[0] * len(ir.shape_of(load.result))
+        )
+        whole = builder.select(fill[0], tile, fill[1])
+    ir.replace(load, whole)
+    return ir.made_by(tile, ir.ReadOp)

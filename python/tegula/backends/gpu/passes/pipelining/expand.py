@@ -41,7 +41,8 @@ def _index_limit(builder: ir.Builder, loop: ir.ForOp, distance: int) -> ir.Value
 def expand(loop: ir.ForOp, stage: Stage) -> ir.ForOp:
     """Returns the loop that takes its place."""
     index, step, is_last = loop.index, loop.step, stage.place == loop.end
-    inputs, carried = slice_of(loop, [value for op in stage.ops for value in op.operands], stage.given)
+    operands = [value for op in stage.ops for each in (op, *ir.walk(op)) for value in each.operands]
+    inputs, carried = slice_of(loop, operands, stage.given)
     made = [result for op in stage.ops for result in op.results]
     following = [next_of(loop, value) for value in carried] + made
     assert stage.distance == 1 or not made

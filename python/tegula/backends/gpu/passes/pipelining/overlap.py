@@ -9,6 +9,7 @@ for ...:                                        for ...:
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tegula import ir
 from tegula.backends.gpu.layouts.encoding import is_buffer
@@ -48,21 +49,29 @@ def deferrable_waits(loop: ir.ForOp, rings: set[ir.Value]) -> list[ir.WaitDotsOp
     return found
 
 
-def overlap_dots(loop: ir.ForOp, waits: Sequence[ir.WaitDotsOp]) -> None:
-    for wait in waits:
-        carried, started = _carried_by(loop, wait), wait.value
-        buffers = [root_of(buffer) for buffer in wait.buffers]
-        _wait_for(ir.Builder.after(loop, wait), loop.results[loop.carried.index(carried)], buffers)
-        if _accumulates_in_place(loop, wait):
-            ir.set_attribute(wait, "pending", 1)
-        else:
-            # As in attention: the next iteration waits for its own first dot before it touches this one.
-            _wait_for(ir.Builder.after(_waits(loop)[0], wait), carried, buffers)
-            ir.replace(wait, started)
+class LateWaits(NamedTuple):
+    loop: ir.ForOp
+    inside: ir.WaitDotsOp
+    """After it, the previous iteration's dot has ended."""
+    after: ir.WaitDotsOp
 
 
-def _wait_for(builder: ir.Builder, value: ir.Value, buffers: Sequence[ir.Value]) -> None:
+def overlap_dot(loop: ir.ForOp, wait: ir.WaitDotsOp) -> LateWaits:
+    carried, started = _carried_by(loop, wait), wait.value
+    buffers = [root_of(buffer) for buffer in wait.buffers]
+    after = _wait_for(ir.Builder.after(loop, wait), loop.results[loop.carried.index(carried)], buffers)
+    if _accumulates_in_place(loop, wait):
+        ir.set_attribute(wait, "pending", 1)
+        return LateWaits(loop, wait, after)
+    # As in attention: the next iteration waits for its own first dot before it touches this one.
+    inside = _wait_for(ir.Builder.after(_waits(loop)[0], wait), carried, buffers)
+    ir.replace(wait, started)
+    return LateWaits(loop, inside, after)
+
+
+def _wait_for(builder: ir.Builder, value: ir.Value, buffers: Sequence[ir.Value]) -> ir.WaitDotsOp:
     uses = ir.uses_of(value)
-    finished = builder.op(ir.WaitDotsOp, value, *buffers, pending=0)
+    wait = builder.create(ir.WaitDotsOp, [value, *buffers], [value.type], {"pending": 0})
     for use in uses:
-        use.replace(finished)
+        use.replace(wait.result)
+    return wait

@@ -10,6 +10,8 @@ def predicate(op: ir.Operation, enabled: ir.Value) -> list[ir.Value]:
     builder = ir.Builder(op)
     if isinstance(op, ir.TMALoadOp):
         op.enabled = builder.op(ir.AndIOp, op.enabled, enabled)
+    elif isinstance(op, ir.IfOp) and not op.results:
+        op.condition = builder.op(ir.AndIOp, op.condition, enabled)
     elif isinstance(op, ir.CopyOp):
         op.mask = _narrowed_mask(builder, op, enabled)
     elif isinstance(op, ir.LoadOp):

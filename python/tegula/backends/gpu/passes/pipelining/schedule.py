@@ -15,6 +15,7 @@ from tegula.backends.gpu.passes.async_copies import block_buffer_type, direct_wr
 from tegula.backends.gpu.passes.pipelining.overlap import deferrable_waits
 from tegula.backends.gpu.passes.pipelining.slices import is_recomputable, slice_of
 from tegula.backends.gpu.passes.rewriting import (
+    accesses_to,
     is_inside,
     is_volatile,
     trips_of,
@@ -26,13 +27,13 @@ _SPARE_SLOT_BYTES = 24 << 10
 _NARROW_DOT = 32
 """Columns. The rows of an operand then take longer to arrive than to multiply."""
 
-_Load = ir.LoadOp | ir.ViewLoadOp
+Load = ir.LoadOp | ir.ViewLoadOp
 
 
 @dataclass
 class Schedule:
     loop: ir.ForOp
-    loads: list[_Load]
+    loads: list[Load]
     indices: list[ir.LoadOp]
     """The others take their addresses from these, which run one iteration further ahead, into registers."""
     depth: int
@@ -40,21 +41,29 @@ class Schedule:
     slots: int
     deferred: list[ir.WaitDotsOp]
     """The waits for wgmma that move into the next iteration."""
+    has_late_mmas: bool
+    """Whether `tc_mma`s read the rings, which they may do until the next iteration's end."""
 
     @property
     def ahead(self) -> list[ir.Operation]:
         """The loads, and what computes their operands. The rest of the body stays in its own iteration."""
         return (
-            slice_of(self.loop, [value for load in self.loads for value in _inputs_of(load)])[0] + self.loads
+            slice_of(self.loop, [value for load in self.loads for value in inputs_of(load)])[0] + self.loads
         )
 
     @property
     def refills_early(self) -> bool:
         """Whether a slot is free at the start of an iteration, and not only at its end."""
-        return self.slots > self.depth and not self.deferred
+        return self.slots > self.depth and not self.deferred and not self.has_late_mmas
 
 
-def ring_type(load: _Load) -> str:
+def is_innermost(loop: ir.Loop) -> bool:
+    """An inner loop that only computes, as the rare path of `dot_scaled` does, does not count."""
+    work = ir.LoadOp, ir.ViewLoadOp, ir.CopyOp, ir.TMALoadOp, ir.DotLike, ir.TCMMAOp
+    return not any(ir.find(inner, work) for inner in ir.find(loop, ir.Loop))
+
+
+def ring_type(load: Load) -> str:
     if isinstance(load, ir.ViewLoadOp):
         return block_buffer_type(load)
     element, shape = ir.element_of(load.result), ir.shape_of(load.result)
@@ -64,28 +73,35 @@ def ring_type(load: _Load) -> str:
     return next(fitting, buffer_type(element, chip_of(load).buffer_layout(shape, size, axis)))
 
 
-def _bytes_of(load: _Load) -> int:
+def _bytes_of(load: Load) -> int:
     return positions(ir.shape_of(load.result)).count * ir.size_of(ir.element_of(load.result))
 
 
-def _is_small(load: _Load) -> bool:
+def is_small(load: Load) -> bool:
     """Whether one vector in each thread would hold more."""
     partition = partition_of(load)
     return _bytes_of(load) < partition.num_threads * partition.chip.vector_bytes
 
 
-def _feeds_dot(load: _Load) -> bool:
+def _is_left_operand(op: ir.Operation) -> bool:
+    return isinstance(op, ir.TMemStoreOp) and any(
+        isinstance(user, ir.TCMMAOp) and user.a == op.buffer for user in ir.users_of(op.buffer)
+    )
+
+
+def feeds_dot(load: Load) -> bool:
     """As an operand. A small tile that is broadcast on its way is only a scale."""
     pending: list[ir.Operation] = [load]
     seen = set()
     while pending:
         for value, user in ((x, user) for x in pending.pop().results for user in ir.users_of(x)):
-            if isinstance(user, ir.WriteOp) or (isinstance(user, ir.DotLike) and value == user.a):
+            is_operand = isinstance(user, ir.DotLike) and value != user.accumulator
+            if is_operand or isinstance(user, ir.WriteOp) or _is_left_operand(user):
                 return True
             is_passed_on = isinstance(user, (ir.Elementwise, *REARRANGEMENTS))
             if (
                 is_passed_on
-                and not (isinstance(user, ir.BroadcastOp) and _is_small(load))
+                and not (isinstance(user, ir.BroadcastOp) and is_small(load))
                 and user not in seen
             ):
                 seen.add(user)
@@ -100,36 +116,43 @@ def loop_obstacle(loop: ir.ForOp) -> str | None:
     ops = list(ir.walk(loop))
     ordered = any(isinstance(op, (ir.AssertOp, ir.BarrierOp)) or is_volatile(op) for op in ops)
     acquires = any(isinstance(op, ir.Atomic) and op.acquires for op in ops)
-    if ordered or (acquires and _watches_other_programs(loop)):
+    if ordered or (acquires and watches_other_programs(loop)):
         return "loads may not move across its assertion, barrier, atomic or volatile load"
     return None
 
 
-def _watches_other_programs(op: ir.Operation) -> bool:
+def watches_other_programs(op: ir.Operation) -> bool:
     """A kernel that never looks at a flag cannot know what an acquire of its own has synchronised with."""
-    kernel = next(outer for outer in op.ancestors() if isinstance(outer, ir.FuncOp))
+    kernel = next(outer for outer in (op, *op.ancestors()) if isinstance(outer, ir.FuncOp))
     return any(
         (isinstance(each, ir.Atomic) or is_volatile(each)) and ir.is_used(each) for each in ir.walk(kernel)
     )
 
 
-def _inputs_of(load: _Load) -> list[ir.Value]:
+def inputs_of(load: Load) -> list[ir.Value]:
     """What its copy needs."""
     if isinstance(load, ir.ViewLoadOp):
         return [load.view, *load.offsets]
     return [value for value in (load.pointer, load.mask) if value is not None]
 
 
-def _load_obstacle(loop: ir.ForOp, load: _Load, effects: EffectsAnalysis) -> str | None:
-    smallest = chip_of(loop).smallest_copy
+def copy_obstacle(load: Load) -> str | None:
+    smallest, size = chip_of(load).smallest_copy, ir.size_of(ir.element_of(load.result))
+    if is_volatile(load):
+        return "the load is volatile"
+    if isinstance(load, ir.LoadOp) and ir.attribute_of(load, VECTOR, (0, 1))[1] * size < smallest:
+        return f"an asynchronous copy needs {smallest} consecutive, aligned bytes under one mask"
+    return None
+
+
+def _load_obstacle(loop: ir.ForOp, load: Load, effects: EffectsAnalysis) -> str | None:
     if load.parent != loop:
         return "the load is inside a branch"
-    if isinstance(load, ir.ViewLoadOp):
-        if is_inside(load.view, loop):
-            return "its view is made inside the loop"
-    elif ir.attribute_of(load, VECTOR, (0, 1))[1] * ir.size_of(ir.element_of(load.result)) < smallest:
-        return f"an asynchronous copy needs {smallest} consecutive, aligned bytes under one mask"
-    ahead, _ = slice_of(loop, _inputs_of(load))
+    if isinstance(load, ir.ViewLoadOp) and is_inside(load.view, loop):
+        return "its view is made inside the loop"
+    if obstacle := copy_obstacle(load):
+        return obstacle
+    ahead, _ = slice_of(loop, inputs_of(load))
     if any(not isinstance(op, ir.LoadOp) and not is_recomputable(op) for op in ahead):
         return "its address or mask depends on work that cannot run ahead"
     written = effects.of(loop).writes
@@ -142,8 +165,8 @@ def schedule(loop: ir.Loop, effects: EffectsAnalysis) -> Schedule | None:
     """Takes the loads that feed dots and small ones beside them, or all if the loop sets `num_stages`."""
     asked = ir.attribute_of(loop, "tile.num_stages")
     depth = (num_stages_of(loop) if asked is None else asked) - 1
-    tiles = [op for op in ir.walk(loop) if isinstance(op, _Load) and ir.shape_of(op.result)]
-    wanted = [load for load in tiles if asked is not None or _feeds_dot(load)]
+    tiles = [op for op in ir.walk(loop) if isinstance(op, Load) and ir.shape_of(op.result)]
+    wanted = [load for load in tiles if asked is not None or feeds_dot(load)]
     if depth < 1 or not wanted:
         return None
     if not isinstance(loop, ir.ForOp):
@@ -169,27 +192,30 @@ def schedule(loop: ir.Loop, effects: EffectsAnalysis) -> Schedule | None:
     }
     deferred = deferrable_waits(loop, rings)
     # With no spare slot, a copy starts only when the iteration has read its own; alone, it overlaps nothing.
-    read_late = bool(deferred) or (
-        len(rings) == len(loads) and any(map(_is_long, ir.find(loop, ir.WaitDotsOp)))
+    has_late_mmas = any(isinstance(op, ir.TCMMAOp) for ring in rings for op in accesses_to(ring))
+    read_late = (
+        bool(deferred)
+        or has_late_mmas
+        or (len(rings) == len(loads) and any(map(_is_long, ir.find(loop, ir.WaitDotsOp))))
     )
 
-    def behind(users: list[_Load]) -> list[ir.LoadOp]:
-        inputs, _ = slice_of(loop, [value for load in users for value in _inputs_of(load)])
+    def behind(users: list[Load]) -> list[ir.LoadOp]:
+        inputs, _ = slice_of(loop, [value for load in users for value in inputs_of(load)])
         return [op for op in inputs if isinstance(op, ir.LoadOp)]
 
-    others = [load for load in tiles if load not in wanted and _is_small(load) and load not in behind(loads)]
+    others = [load for load in tiles if load not in wanted and is_small(load) and load not in behind(loads)]
     loads = [
         load
         for load in tiles
         if load in loads or (load in others and not _load_obstacle(loop, load, effects))
     ]
-    indices = [load for load in behind(loads) if _is_small(load)]
+    indices = [load for load in behind(loads) if is_small(load)]
     loads = [load for load in loads if load not in indices]
-    is_indirect = any(behind([load]) for load in loads if not _is_small(load))
+    is_indirect = any(behind([load]) for load in loads if not is_small(load))
     spare = read_late or (depth == 1 and sum(map(_bytes_of, loads)) <= _SPARE_SLOT_BYTES)
     depth = max(1, depth - is_indirect)  # The indices take one of the stages.
     depth = max(1, min(depth, (trips_of(loop) or depth + spare) - spare))  # A further slot would stay empty.
-    return Schedule(loop, loads, indices, depth, depth + spare, deferred)
+    return Schedule(loop, loads, indices, depth, depth + spare, deferred, has_late_mmas)
 
 
 def _is_long(wait: ir.WaitDotsOp) -> bool:
@@ -207,7 +233,7 @@ def _is_zero(value: ir.Value) -> bool:
     return str(ir.constant_of(value)) in ("0", "0.0")
 
 
-def nonzero_fill(load: _Load) -> tuple[ir.Value, ir.Value] | None:
+def nonzero_fill(load: Load) -> tuple[ir.Value, ir.Value] | None:
     """Its mask and `other`, unless masked-off lanes give the zeros that a copy leaves there."""
     if isinstance(load, ir.ViewLoadOp) or (mask := load.mask) is None or (other := load.other) is None:
         return None
