@@ -25,7 +25,7 @@ from tegula.analysis.effects import ANYWHERE, EffectsAnalysis
 from tegula.backends.gpu.configuration import partitions_in
 from tegula.backends.gpu.layouts.encoding import is_buffer, is_tmem
 from tegula.backends.gpu.passes.allocate_shared import ALL_TENSOR_MEMORY, extent_of, extents_overlap
-from tegula.backends.gpu.passes.rewriting import root_of
+from tegula.backends.gpu.passes.rewriting import alloc_of, root_of
 from tegula.backends.gpu.passes.thread_order import Site, ThreadOrder, site_of
 
 _UNORDERED = (
@@ -55,7 +55,7 @@ class _Access(NamedTuple):
     """Whether it touches those that the kernel builds."""
     site: Site | None = None
     """Of an ordinary load or store, whose addresses may show that it needs no barrier."""
-    ring: ir.Value | None = None
+    ring: ir.Operation | None = None
     """The allocation, in a kernel with partitions."""
 
 
@@ -137,7 +137,7 @@ class _Hazards:
                     storing=storing,
                     asynchronous=asynchronous and not is_tmem(buffer),
                     is_read_back=isinstance(op, ir.ScratchWrite),
-                    ring=root_of(buffer) if self._has_partitions else None,
+                    ring=ir.producer_of(root_of(buffer)) if self._has_partitions else None,
                 )
         if isinstance(op, ir.FreeTMemOp):
             yield _Access(True, ALL_TENSOR_MEMORY)
@@ -255,7 +255,7 @@ class _Hazards:
                     pending = self._synchronise(op, pending, conflicts) if edit else frozenset()
                 if isinstance(op, ir.PartitionOp):
                     self.visit(op.body, frozenset(), edit)
-                if isinstance(op, ir.MBarrierWaitOp) and (freed := op.buffers):
+                if isinstance(op, ir.MBarrierWaitOp) and (freed := set(map(alloc_of, op.buffers))):
                     pending = frozenset(access for access in pending if access.ring not in freed)
                 if left := self._left_by(op):
                     pending = pending.union(left)
