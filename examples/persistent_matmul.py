@@ -66,7 +66,9 @@ def matmul(a, b_transposed, out, programs, block=(128, 256, 64), specialize=True
 
 def grouped_matmul(a, b_transposed, out, ends, programs, block=(128, 128, 64), specialize=True, **options):
     groups, n, k = b_transposed.shape
-    return grouped_kernel[(programs,)](a, b_transposed, out, ends, groups, n, k, *block, specialize, **options)
+    return grouped_kernel[(programs,)](
+        a, b_transposed, out, ends, groups, n, k, *block, specialize, **options
+    )
 
 
 def reference(a, b_transposed):

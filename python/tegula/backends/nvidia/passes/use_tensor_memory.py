@@ -152,13 +152,14 @@ def use_tensor_memory(module: ir.Module) -> None:
     )
     classes, left = next(choice for choice in choices if _fits(kernel, *choice))
 
-    totals, buffers = dict[ir.DotOp, ir.Value](), OperandBuffers()
+    buffers = OperandBuffers()
     matrices = [_alloc(each.ends()[0], each.dots[0].result) for each in classes]
+    totals = {dot: matrix for each, matrix in zip(classes, matrices, strict=True) for dot in each.dots}
+    plans = [(dot, dot in left, totals[dot]) for dot in dots]
     for each, matrix in zip(classes, matrices, strict=True):
-        totals |= dict.fromkeys(each.dots, matrix)
         for op, slot in each.slots.items():
             _hand_on_in(matrix, op, slot)
-    for dot, is_computed, total in [(dot, dot in left, totals[dot]) for dot in dots]:
+    for dot, is_computed, total in plans:
         builder = ir.Builder(dot)
         a = _alloc(dot, dot.a) if is_computed else _stage(buffers, dot, dot.a, 1)
         b = _stage(buffers, dot, dot.b, 0)

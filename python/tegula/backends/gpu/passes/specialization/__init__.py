@@ -21,13 +21,20 @@ from tegula.backends.gpu.passes.specialization.hand_overs import HandOvers
 from tegula.backends.gpu.passes.specialization.lookahead import look_ahead
 from tegula.backends.gpu.passes.specialization.roles import choose_roles
 from tegula.backends.gpu.passes.specialization.splitting import split
+from tegula.passes.simplify import simplify
 
 __all__ = ["choose_roles", "specialize_warps"]
 
 
+def _marked_loads(kernel: ir.FuncOp) -> list[Load]:
+    return [op for op in ir.walk(kernel) if isinstance(op, Load) and ROLE in op.attributes]
+
+
 def specialize_warps(module: ir.Module) -> None:
     kernel = ir.kernel_of(module)
-    if loads := [op for op in ir.walk(kernel) if isinstance(op, Load) and ROLE in op.attributes]:
-        hand_overs = HandOvers(kernel, loads)
-        for partition in split(kernel, hand_overs.write(), hand_overs.warps)[1:]:
-            look_ahead(partition)
+    if not _marked_loads(kernel):
+        return
+    simplify(module)  # Staging leaves dead transposes, for which the consumer would borrow their sources.
+    hand_overs = HandOvers(kernel, _marked_loads(kernel))
+    for partition in split(kernel, hand_overs.write(), hand_overs.warps)[1:]:
+        look_ahead(partition)
