@@ -105,7 +105,7 @@ def test_one_partition_gives_registers_to_another(hopper, rng):
         (own(4, 48), own(8, 232), "cuda:sm_90", OutOfResources, "registers"),
         (own(4, 41), own(8, 200), "cuda:sm_90", CompilationError, "in eights"),
         (own(2, 40), 8, "cuda:sm_90", CompilationError, "aligned groups"),
-        (own(4, 40), 8, "cuda:sm_120", CompilationError, "its own registers"),
+        (own(4, 40), 8, "cuda:sm_107", CompilationError, "its own registers"),
         (32, 1, "cuda:sm_90", OutOfResources, "threads"),
     ],
 )
