@@ -8,7 +8,7 @@ import pytest
 import tegula
 from bench.gpu_check.selection import runs_on_gpu
 
-pytest_plugins = ["bench.gpu_check.selection", "simulator_checks"]
+pytest_plugins = ["bench.gpu_check.selection", "forced_options", "simulator_checks"]
 
 TARGETS = ["interpret", "cpu", "sim:sm_80", "sim:sm_89", "sim:sm_90"]
 

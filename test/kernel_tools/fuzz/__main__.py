@@ -10,8 +10,9 @@ import multiprocessing
 import statistics
 
 import tegula.compat
+from forced_options import parse_options
 from kernel_tools.fuzz import frameworks, targets
-from kernel_tools.fuzz.generator import generate
+from kernel_tools.fuzz.generator import FEATURES, generate
 from kernel_tools.fuzz.isolation import cpu_seconds, in_child, restart_clocks
 from kernel_tools.fuzz.shrinking import shrink
 
@@ -24,7 +25,9 @@ class Campaign:
         self._options = options
 
     def program(self, seed):
-        return generate(seed, frameworks.TUNED_SHARE) if self._options.frameworks else generate(seed)
+        tuned = {"tuned_share": frameworks.TUNED_SHARE} if self._options.frameworks else {}
+        program = generate(seed, only=self._options.only, **tuned)
+        return program._replace(options=program.options | self._options.options)
 
     def targets_of(self, seed):
         if self._options.frameworks:
@@ -91,6 +94,8 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int)
     parser.add_argument("--targets", type=lambda text: text.split(","), help="in place of all, with commas")
+    parser.add_argument("--only", choices=FEATURES, help="programs of this one feature")
+    parser.add_argument("--options", type=parse_options, default={}, help="for each launch, as in num_ctas=2")
     parser.add_argument("--frameworks", action="store_true", help="launch eagerly, compiled and in jax.jit")
     parser.add_argument("--as-triton", action="store_true", help="install the alias before PyTorch loads")
     parser.add_argument("--shrink", action="store_true", help="print a smaller kernel for each problem")

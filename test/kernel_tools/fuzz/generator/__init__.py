@@ -6,7 +6,7 @@ Most are small, and concentrate on one or two features: a compile costs about as
 import functools
 import random
 
-from kernel_tools.fuzz.generator import atomics, dots, handovers, pointers, updates, views
+from kernel_tools.fuzz.generator import atomics, dot_flows, dots, handovers, pointers, updates, views
 from kernel_tools.fuzz.generator.statements import Statements
 from kernel_tools.fuzz.generator.tuning import tune
 from kernel_tools.fuzz.program import Program, Storage
@@ -41,7 +41,9 @@ FEATURES = {
     "chain": (3, handovers.chain),
     "lock": (2, handovers.lock),
     "in place": (0, updates.in_place),
+    "dot flow": (0, dot_flows.flow),
 }
+DOT_FLOW_SHARE, SPECIALIZED_SHARE = 0.05, 0.4
 IN_PLACE_SHARE = 0.1
 """It has dice of its own, and comes last, so that the seeds without it keep their programs."""
 _NESTABLE = ["private atomic", "shared atomic", "view load", "view store"]
@@ -56,9 +58,10 @@ class Generator(Statements):
     def nestable(self):
         return super().nestable() + [functools.partial(self.add, name) for name in _NESTABLE]
 
-    def program(self, tuned_share, is_in_place):
+    def program(self, tuned_share, is_in_place, only=None):
         count = self.between(3, 4) if self.is_large else self.pick([1, 1, 1, 2])
         chosen = self.random.choices(list(FEATURES), [weight for weight, _ in FEATURES.values()], k=count)
+        chosen = [only] if only else chosen
         self.may_return = _WAITING.isdisjoint(chosen)
         self.features |= {"large"} if self.is_large else set()
         for feature in chosen + ["in place"] * is_in_place:
@@ -73,10 +76,14 @@ class Generator(Statements):
             "num_warps": self.pick([1, 2, 4, 4, 4, 8]),
             "num_stages": self.pick([1, 2, 3, 3]),
             "enable_fp_fusion": False,
+            "specialize_warps": self.chance(SPECIALIZED_SHARE),
         }
         parts = self.lines, self.arrays, self.descriptors, self.scalars, self.programs, options, tuning
         return Program(*parts, tuple(sorted(self.features))).pruned()
 
 
-def generate(seed, tuned_share=0.06):
-    return Generator(seed).program(tuned_share, random.Random(f"in place {seed}").random() < IN_PLACE_SHARE)
+def generate(seed, tuned_share=0.06, only=None):
+    """With `only`, the program has that feature alone."""
+    dice = random.Random(f"in place {seed}")
+    is_in_place, is_flow = dice.random() < IN_PLACE_SHARE, dice.random() < DOT_FLOW_SHARE
+    return Generator(seed).program(tuned_share, is_in_place, only or ("dot flow" if is_flow else None))
