@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from tegula import ir
 from tegula.analysis.effects import EffectsAnalysis
+from tegula.backends.gpu.configuration import partitions_in
 from tegula.backends.gpu.layouts.encoding import is_buffer
 from tegula.backends.gpu.passes.pipelining.expand import Stage, expand
 from tegula.backends.gpu.passes.pipelining.schedule import loop_obstacle
@@ -29,6 +30,8 @@ _FILLS = (ir.CopyOp, ir.TMALoadOp)
 
 def overlap_epilogues(module: ir.Module) -> None:
     kernel = ir.kernel_of(module)
+    if partitions_in(kernel):  # The producer runs ahead as it is.
+        return
     for op in ir.find(kernel, ir.ForOp):
         if ir.attribute_of(op, "tile.flatten") and (obstacle := _overlap(op, EffectsAnalysis(kernel))):
             remark(op, "unflattened loop", obstacle)
