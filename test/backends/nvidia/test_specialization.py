@@ -5,7 +5,7 @@ import pytest
 
 import tegula
 import tegula.language as tl
-from examples import attention, matmul, persistent_matmul
+from examples import attention, descriptor_attention, matmul, persistent_matmul
 from tegula.compiler import ASTSource
 
 
@@ -63,6 +63,19 @@ def test_attention(arch, rng, block, stages):
     np.testing.assert_allclose(out, attention.reference(q, k, v), atol=2e-3)
     assert ("take_turn" in kernel.asm["tilegpu"]) == (arch == "sm_90" and block[0] == 128)
     assert not {"serialised wgmma", "spill"} & remarks(kernel).keys()
+
+
+@pytest.mark.parametrize("specialize", [False, True])
+def test_attention_and_its_gradients_through_descriptors(arch, rng, specialize):
+    q, k, v, dout = (rng.standard_normal((2, 256, 32)).astype(np.float16) for _ in range(4))
+    (out, dk, dv), dq = np.zeros((3, *q.shape), q.dtype), np.zeros(q.shape, np.float32)
+    lse = np.zeros((2, 256), np.float32)
+    forward = descriptor_attention.attention(q, k, v, out, lse, (128, 64), specialize)
+    along = (out.astype(np.float32) * dout).sum(-1)
+    backward = descriptor_attention.backward(q, k, v, dout, lse, along, dq, dk, dv, (128, 64), specialize)
+    for found, expected in zip((out, dq, dk, dv), descriptor_attention.reference(q, k, v, dout), strict=True):
+        np.testing.assert_allclose(found, expected, atol=5e-3)
+    assert bool(roles(forward)) == bool(roles(backward)) == specialize
 
 
 @tegula.jit
