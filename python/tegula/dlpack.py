@@ -13,6 +13,7 @@ CUDA_DEVICE_TYPES = (CUDA, 13)  # The second is managed memory.
 
 _SIZED_TYPES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _NAMED_TYPES = {each.dlpack_code: each.array for each in ELEMENTS if each.dlpack_code not in _SIZED_TYPES}
+_NAMED_TYPES |= {14: "float8_e8m0fnu", 17: "float4_e2m1fn_"}  # The second comes in two lanes.
 _READ_ONLY_FLAG = 1
 
 

@@ -65,7 +65,9 @@ ELEMENTS = (
 )
 
 BY_SIGNATURE = {each.signature: each for each in ELEMENTS}
-BY_ARRAY_NAME = {each.array: each for each in ELEMENTS}
+STORED_AS_BYTES = ("float8_e8m0fnu", "float4_e2m1fn_x2")
+"""Kernels have no arithmetic on MX scales and on pairs of fp4, and see arrays of them as uint8."""
+BY_ARRAY_NAME = {each.array: each for each in ELEMENTS} | dict.fromkeys(STORED_AS_BYTES, BY_SIGNATURE["u8"])
 ADDED_TO_NUMPY = {each.array: each for each in ELEMENTS if each.is_added_to_numpy}
 BY_MLIR_NAME = {each.mlir: each for each in reversed(ELEMENTS)}
 """Integers are the signed ones."""
