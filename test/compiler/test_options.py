@@ -84,6 +84,17 @@ def test_libdevice_flushes_denormals_only_when_asked(monkeypatch):
         assert x[0] == (0 if flushes else -1)
 
 
+def test_exp2_keeps_denormals_if_flushing_is_declined(monkeypatch):
+    @tegula.jit
+    def power(x):
+        tl.store(x, tl.exp2(tl.load(x)))
+
+    monkeypatch.setattr(tegula.settings, "target", "sim:sm_80")
+    for flushes in (None, True, False):
+        power[(1,)](x := np.float32([-140]), enable_reflect_ftz=flushes)
+        assert x[0] == (2**-140 if flushes is False else 0)
+
+
 def test_debug_can_leave_overflow_unchecked(target):
     @tegula.jit
     def double(x):

@@ -66,6 +66,8 @@ class Options:
     """For an fp32 `dot` with no `input_precision`. It outranks `allow_tf32` and the option above."""
     enable_reflect_ftz: bool = False
     """Lets libdevice's functions flush denormals to zero."""
+    keeps_denormals: bool = False
+    """Stops `tl.exp2` from flushing them. Spelling out `enable_reflect_ftz=False` sets it."""
     sanitize_overflow: bool = True
     """Whether the checks of `debug` include signed overflow."""
     max_num_imprecise_acc_default: int | None = None
@@ -84,6 +86,8 @@ class Options:
             chosen.setdefault("enable_fp_fusion", False)
         if settings.force_disable_fp_fusion:
             chosen["enable_fp_fusion"] = False
+        if not unwrap(chosen.get("enable_reflect_ftz", True)):
+            chosen.setdefault("keeps_denormals", True)
         if settings.debug:
             chosen["debug"] = True
         for name in ("fp32_default", "ptx_options"):
@@ -134,6 +138,7 @@ class Options:
             "assertions",
             "without_preconditions",
             "enable_reflect_ftz",
+            "keeps_denormals",
             "sanitize_overflow",
         }:
             chosen[name] = bool(chosen[name])

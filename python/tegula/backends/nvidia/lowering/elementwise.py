@@ -134,6 +134,11 @@ def _exp(code: Scalars, x: Reg) -> Reg:
     )
 
 
+def _exp2(kernel: GpuKernel, op: ir.Operation) -> Function:
+    flushing = "" if kernel.metadata.options.keeps_denormals else ".ftz"
+    return _math("exp2", _approximate(f"nvvm.ex2.approx{flushing}.f32"))(kernel, op)
+
+
 def _resize(kernel: GpuKernel, op: ir.Resize) -> Function:
     return functools.partial(kernel.code.resize, type=type_of(op.result), signed=op.is_signed)
 
@@ -230,7 +235,7 @@ FUNCTIONS: dict[type[ir.Operation], _Maker] = {
     ir.AbsFOp: _intrinsic("fabs"),
     ir.FmaOp: _intrinsic("fma"),
     ir.ExpOp: _math("exp", _exp),
-    ir.Exp2Op: _math("exp2", _approximate("nvvm.ex2.approx.ftz.f32")),
+    ir.Exp2Op: _exp2,
     ir.SqrtOp: _math("sqrt", _approximate("nvvm.sqrt.approx.f")),
     ir.RsqrtOp: _math("rsqrt", _approximate("nvvm.rsqrt.approx.f")),
     ir.FloorOp: _math("floor", _approximate("floor")),
@@ -269,9 +274,23 @@ def _each_register(kernel: GpuKernel, op: ir.Elementwise) -> Tile:
     return {register: results[row] for register, row in zip(registers, rows, strict=True)}
 
 
+def _call_external(kernel: GpuKernel, op: ir.InlineAsmOp, symbol: str, inputs: Sequence[Reg]) -> Reg:
+    """A library declares pointers where we have addresses."""
+    code, pointer = kernel.code, "!llvm.ptr<1>"
+    operands = [
+        code.pure("llvm.inttoptr", pointer, x) if ir.is_pointer(ir.element_of(value)) else x
+        for x, value in zip(inputs, op.inputs, strict=True)
+    ]
+    if not ir.is_pointer(ir.element_of(op.result)):
+        return kernel.call(symbol, type_of(op.result), *operands, is_pure=op.is_pure)
+    return code.pure("llvm.ptrtoint", "i64", kernel.call(symbol, pointer, *operands, is_pure=op.is_pure))
+
+
 def assemble(kernel: GpuKernel, op: ir.InlineAsmOp, inputs: Sequence[Sequence[Reg]]) -> list[list[Reg]]:
     """Applies a `tile.inline_asm` once, to `pack` elements of each input. Narrow elements share registers."""
     code, count = kernel.code, op.pack
+    if callee := ir.attribute_of(op, "tile.callee"):
+        return [[_call_external(kernel, op, callee, [parts[0] for parts in inputs])]]
 
     def per_word(type: str) -> int:
         return min(count, 32 // width_of(type)) if 1 < width_of(type) < 32 else 1
