@@ -298,3 +298,8 @@ def test_an_operand_in_registers_shares_none_with_the_result(target, rng, name, 
     out = np.zeros((64, size), np.float32)
     kernel_of("a, b, out, steps", body, cells=cells)[(1,)](a, b, out, 2)
     np.testing.assert_array_equal(out, 2 * np.where(a @ b.T > 0, 1, -2) @ b.T + a @ b.T @ b.T @ b.T)
+
+
+def test_batches_along_several_axes(target, rng):
+    a, b, c = (rng.integers(-4, 5, (2, 3, 1, *last)).astype(np.float32) for last in ((4, 5), (5, 6), (4, 6)))
+    check({"tl.dot(a, b, c)": a @ b + c, "a[0] @ b[1]": a[0] @ b[1]}, {"a": a, "b": b, "c": c})

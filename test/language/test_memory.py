@@ -1,5 +1,6 @@
 """Loads, stores and atomics."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -200,3 +201,17 @@ def test_programs_wait_for_each_other(target):
     pass_along[(4,)](flags, values, seen)
     assert values[-1].tolist() == [0, 4, 8, 12, 4]
     assert seen.tolist() == [True, False, True, False, True]
+
+
+def test_streaming_loads_of_mx_scales(target):
+    body = """
+        i = tl.arange(0, 4)
+        tl.static_assert(x.dtype.element_ty == tl.uint8)
+        tl.store(x + i, tl.load(x + i, cache_modifier=".cs") + 1, cache_modifier="cg")
+    """
+    x = np.array([0.5, 1, 2, 8]).astype(ml_dtypes.float8_e8m0fnu)
+    kernel = kernel_of("x", body)
+    for _ in range(2):  # The second launch is warm.
+        compiled = kernel[(1,)](x)
+    assert x.astype(np.float32).tolist() == [2, 4, 8, 32]
+    assert "sm_" not in target or "ld.global.cs" in compiled.asm["ptx"]

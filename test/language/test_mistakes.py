@@ -98,7 +98,7 @@ MISTAKES = [
     ("import os", None, "cannot hold this kind of statement"),
     ("f = lambda: 1", "lambda: 1", "cannot hold this kind of expression"),
     ("open('file')", None, "a kernel cannot call `open`"),
-    ("1 in load_in_combiner", None, "not iterable"),
+    ("1 in tile_in_combiner", None, "not iterable"),
     ("y = 1 / 0", "1 / 0", "ZeroDivisionError"),
     ("tl.static_assert(x.numel == 4, 'need four')", None, "static assertion failed: need four"),
     ("tl.advance(block, (1,))", None, "the result of advance is not used"),
@@ -106,19 +106,19 @@ MISTAKES = [
     ("tl.make_tensor_descriptor(p, [8, 8], [8, 2], [4, 4])", None, "last stride"),
     ("tl.atomic_add(p, 1, sem='strong')", None, "sem must be one of"),
     ("tl.inline_asm_elementwise('', '=f,f', [x], tl.float32, True, 1)", None, "cannot run on the target"),
-    ("tl.reduce(x, 0, load_in_combiner)", None, "may only compute on scalars"),
+    ("tl.reduce(x, 0, tile_in_combiner)", None, "cannot compute on tiles"),
 ]
 
 
 @tegula.jit
-def load_in_combiner(a, b):
-    return a + tl.load(b.to(tl.int64).to(tl.pointer_type(tl.float32)))
+def tile_in_combiner(a, b):
+    return a + tl.sum(b + tl.arange(0, 2))
 
 
 @pytest.mark.parametrize(("statement", "underlined", "message"), MISTAKES, ids=[row[0] for row in MISTAKES])
 def test_each_mistake_is_named_and_underlined(statement, underlined, message):
     with pytest.raises(tegula.CompilationError) as caught:
-        kernel_of("p, n", SETUP + statement, load_in_combiner=load_in_combiner)[(1,)](
+        kernel_of("p, n", SETUP + statement, tile_in_combiner=tile_in_combiner)[(1,)](
             np.zeros(64, np.float32), 5
         )
     assert message in caught.value.message

@@ -165,3 +165,8 @@ def test_bitonic_merge_only_merges(target):
 def test_arange_of_any_length(target):
     bounds = [(0, 1), (0, 3), (-5, 12), (7, 1007), (2**31 - 5, 2**31)]
     check({f"tl.arange({a}, {b})": np.arange(a, b).astype(np.int32) for a, b in bounds}, {})
+
+
+def test_a_scalar_takes_the_indices_of_a_row(target):
+    expected = {"n[:, None]": np.int32([3]), "n[None, :, None]": np.int32([[3]]), "n[:]": np.int32(3)}
+    check(expected, {"n": np.int32(3)})

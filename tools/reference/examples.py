@@ -845,6 +845,18 @@ def _():
     expect(pair[0] * pair[1], [5, 10])
 
 
+@example("tuple_type")
+def _(ints):
+    tl.static_assert((tl.load(ints), 5).type == tl.tuple_type([tl.int32, tl.constexpr_type(5)]))
+
+
+@example("tensor_descriptor_type")
+def _(matrix):
+    rows = tl.make_tensor_descriptor(matrix, [4, 4], [4, 1], [2, 4])
+    tl.static_assert(isinstance(rows.type, tl.tensor_descriptor_type))
+    tl.static_assert(rows.type.block_type == tl.block_type(tl.float32, [2, 4]))
+
+
 @example("slice")
 def _():
     expect(tl.arange(0, 6)[tl.slice(1, 6, 2)], [1, 3, 5])
@@ -858,7 +870,7 @@ def _(ints):
 
 example = Section(
     "The target",
-    """These are compile-time values. Each example is for an H100.""",
+    """These are compile-time values, and the host may ask for them too. Each example is for an H100.""",
 )
 
 

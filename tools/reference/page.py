@@ -45,7 +45,14 @@ _LIBDEVICE = """\
 [Math functions](math.md) says how a call is typed, and gives the errors.
 """
 # Kernels get these from other functions, and never call their constructors.
-_NEVER_CONSTRUCTED = ("PropagateNan", "const", "constexpr_type", "tensor", "tensor_descriptor")
+_NEVER_CONSTRUCTED = (
+    "PropagateNan",
+    "const",
+    "constexpr_type",
+    "tensor",
+    "tensor_descriptor",
+    "tensor_descriptor_type",
+)
 
 
 def public_names() -> list[str]:

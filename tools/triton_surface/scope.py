@@ -13,6 +13,11 @@ _LEFT_OUT = re.compile(r"\._C\b|\.gluon\b|\.profiler\b|[._]proton|\.(amd|hip)(_k
 DELIBERATE = {
     "triton.runtime.autotuner.autotune(cache_results)": "tuning results are kept on disk by default",
     "triton.runtime.autotuner.Autotuner(cache_results)": "the same",
+    **{
+        f"triton.language.core.{owner}({name})": "only the compiler makes a descriptor"
+        for owner in ("tensor_descriptor", "tensor_descriptor_base")
+        for name in ("handle", "block_type", "base", "shape", "strides", "block_shape")
+    },
 }
 """Defaults that differ, each under the path of its definition in Triton."""
 

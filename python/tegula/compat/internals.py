@@ -13,6 +13,8 @@ from tegula.errors import TritonInternalError
 
 _FRONT_END = "it belongs to Triton's front end, which builds IR that Tegula does not have"
 
+_NO_E4B15 = "it converts to or from float8e4b15, which no value can have"
+
 # module: {reason: names}. `Class.member` is a member of one of our classes.
 NAMES: dict[str, dict[str, str]] = {
     "triton.compiler.code_generator": {
@@ -20,7 +22,18 @@ NAMES: dict[str, dict[str, str]] = {
         "check_identifier_legality enter_sub_region flatten_values_to_ir mangle_fn normalize_value "
         "unflatten_ir_values"
     },
-    "triton.language.semantic": {_FRONT_END: "IncompatibleTypeErrorImpl TritonSemantic"},
+    "triton.language.core": {_FRONT_END: "check_bit_width dispatch"},
+    "triton.language.semantic": {
+        _FRONT_END: "TritonSemantic.associative_scan TritonSemantic.atom_red_typechecking_impl "
+        "TritonSemantic.binary_op_sanitize_overflow_impl TritonSemantic.check_ptr_type_impl "
+        "TritonSemantic.deduce_scale_factor TritonSemantic.map_elementwise TritonSemantic.reduction "
+        "TritonSemantic.validate_store_like TritonSemantic.verify_scaled_shape"
+    },
+    "triton.language.extra.cuda": {_NO_E4B15: "convert_custom_float8_sm70 convert_custom_float8_sm80"},
+    "triton.language.extra.cuda.utils": {
+        _NO_E4B15: "convert_custom_float8 convert_custom_float8_sm70 convert_custom_float8_sm80 "
+        "convert_float16_to_fp8e4b15 convert_fp8e4b15_to_float16"
+    },
 }
 
 

@@ -47,11 +47,11 @@ _FACADES: dict[str, dict[str, str]] = {
     "triton.language.core": {
         "tegula.language": _EVERYTHING,
         "tegula": "_aggregate=aggregate must_use_result",
-        f"{_SHIMS}.language": "_unwrap_if_constexpr get_int_dtype",
+        f"{_SHIMS}.language": _EVERYTHING,
     },
     "triton.language.standard": {
         "tegula.language": _EVERYTHING,
-        f"{_SHIMS}.language": "_is_power_of_two _log2",
+        f"{_SHIMS}.language": _EVERYTHING,
     },
     "triton.runtime": {
         "tegula.errors": _LAUNCH_ERRORS,
@@ -93,7 +93,9 @@ _FACADES: dict[str, dict[str, str]] = {
     "triton.tools": {},
     "triton.tools.tensor_descriptor": {"tegula": "TensorDescriptor"},
 }
-_FACADES |= {path: {} for path in internals.NAMES if path not in _FACADES}
+_FACADES |= {path: {} for path in internals.NAMES if path not in _FACADES and ".language" not in path}
+
+_LANGUAGE = [f"triton.language{name}" for name in ("", ".semantic", ".extra.cuda.gdc", ".extra.cuda.utils")]
 
 
 def _our_module_for(path: str) -> str | None:
@@ -122,9 +124,10 @@ def load(module: ModuleType) -> None:
     path = module.__name__
     if our_name := _our_module_for(path):
         sys.modules[path] = importlib.import_module(our_name)  # The import then gives this instead.
+        internals.add_to(sys.modules[path], path)
         return
     if path == "triton":
-        for submodule in ["triton.language", *list(_FACADES)[1:]]:
+        for submodule in [*_LANGUAGE, *list(_FACADES)[1:]]:
             importlib.import_module(submodule)
         vars(module)["__version__"] = VERSION
         vars(sys.modules["triton.runtime.cache"])["knobs"] = module.knobs

@@ -9,15 +9,19 @@ import inspect
 import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import tegula.language as tl
 from tegula.errors import CompilationError, TegulaError
 from tegula.frontend.frames import capture, plain
 from tegula.frontend.inspection import show
 from tegula.frontend.limits import check_growth, checked_size
+from tegula.frontend.purity import is_python_or_framework
+from tegula.language.aggregates import Aggregate
 from tegula.language.casts import to_numbers
-from tegula.language.constants import rebuild_sequence
+from tegula.language.constants import base_type, base_value, rebuild_sequence
+from tegula.language.extensions import among_wrapped, call_extension, is_extension
+from tegula.language.groups import type_of_value
 from tegula.language.source import SourceFunction
 from tegula.language.tiles import Composite, describe, static_value, tensor
 from tegula.language.tracing import is_builtin, tracer
@@ -53,11 +57,13 @@ def attribute(owner: Any, name: str) -> Any:
             return static_value(owner)
         if name == "values" and isinstance(owner, tuple):
             return owner
+        if name == "type" and not hasattr(owner, name):
+            return type_of_value(owner)
         if isinstance(owner, (int, float)) and hasattr(_SCALAR, name):
             owner = tl.to_tensor(owner)
     if name.startswith("__") and name not in ("__name__", "__class__"):
         raise CompilationError(f"a kernel cannot read the attribute `{name}`")
-    value = at_compile_time(getattr, owner, name, _ABSENT)
+    value = at_compile_time(among_wrapped, getattr, owner, name, _ABSENT)
     if value is _ABSENT:
         subject = f"`{owner.__name__}`" if hasattr(owner, "__name__") else describe(owner)
         similar = difflib.get_close_matches(name, [each for each in dir(owner) if each[0] != "_"], n=1)
@@ -66,8 +72,19 @@ def attribute(owner: Any, name: str) -> Any:
         )
     if isinstance(value, SourceFunction) and inspect.getattr_static(type(owner), name, None) is value:
         return types.MethodType(value, owner)
-    ours = isinstance(owner, (tuple, Composite)) or type(owner).__module__.startswith("tegula.language")
+    ours = isinstance(owner, (tuple, base_value)) or type(owner).__module__.startswith("tegula.language")
     return plain(value) if ours else capture(name, value)
+
+
+def special_method(owner: Any, name: str) -> Any:
+    """What a user's class defines for an operator, bound to `owner`. None leaves the operator to Python."""
+    if isinstance(owner, (int, float, tensor)):
+        return None
+    found = inspect.getattr_static(type(owner), name, None)
+    is_ours = isinstance(found, SourceFunction) or is_extension(found)
+    if is_ours or (isinstance(owner, Aggregate) and isinstance(found, types.FunctionType)):
+        return types.MethodType(found, owner)
+    return None
 
 
 def _extreme(on_constants: Callable[..., Any], on_tiles: Callable[..., tensor]) -> Callable[..., Any]:
@@ -159,39 +176,54 @@ def call_python(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         except TypeError:
             check_arguments(function, args, kwargs)
             raise
-    if getattr(function, "__triton_builtin__", False) is True:
-        return _call_foreign_builtin(function, args, kwargs)
     if isinstance(function, (type, types.BuiltinFunctionType)) and function in _PYTHON_BUILTINS:
         return plain(at_compile_time(_PYTHON_BUILTINS[function], *args, **kwargs))
     if isinstance(function, type) and issubclass(function, tuple):
         return plain(at_compile_time(function, *args, **kwargs))
-    if _is_pure(function):
-        known = {name: compile_time(value) for name, value in kwargs.items()}
-        return plain(at_compile_time(function, *compile_time(args), **known))
+    if is_extension(function) or (not _is_pure(function) and _is_users_python(function)):
+        return plain(at_compile_time(call_extension, function, args, kwargs))
+    known = {name: compile_time(value) for name, value in kwargs.items()}
+    if not _is_pure(function) and _holds_tile((*compile_time(args), *known.values())):
+        refuse_call(function)
+    return plain(at_compile_time(function, *compile_time(args), **known))
+
+
+def check_called_by_name(function: Any) -> None:
+    """A global Python function is most likely a helper that lacks `@jit`, unless `tl.constexpr` wraps it."""
+    if not callable(function) or isinstance(function, (SourceFunction, Aggregate)):
+        return
+    is_known = isinstance(function, (type, types.BuiltinFunctionType)) and function in _PYTHON_BUILTINS
+    is_group = isinstance(function, type) and issubclass(function, (tuple, base_value))
+    if not (is_builtin(function) or is_known or is_group or is_extension(function) or _is_pure(function)):
+        refuse_call(function)
+
+
+def refuse_call(function: Any) -> NoReturn:
     name = getattr(function, "__name__", repr(function))
     raise CompilationError(f"a kernel cannot call `{name}`: it is neither a @jit function nor part of tl")
 
 
-def _call_foreign_builtin(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """A compile-time function written for Triton, as Inductor has them. It expects wrapped constants."""
+def _holds_tile(value: Any) -> bool:
+    return any(map(_holds_tile, value)) if isinstance(value, tuple) else isinstance(value, base_value)
 
-    def wrap(value: Any) -> Any:
-        return value if isinstance(value, (tensor, tuple, Composite)) else tl.constexpr(value)
 
-    keywords = {name: wrap(value) for name, value in kwargs.items()}
-    keywords |= dict.fromkeys({"_semantic", "_generator"} & inspect.signature(function).parameters.keys())
-    return plain(at_compile_time(function, *map(wrap, args), **keywords))
+def _is_users_python(function: Any) -> bool:
+    """Triton hands these wrapped constants. A method of any other object gets plain ones."""
+    if isinstance(function, types.MethodType):
+        return isinstance(function.__self__, base_value)
+    if isinstance(function, type):
+        return issubclass(function, base_value)
+    return isinstance(function, types.FunctionType) and not is_python_or_framework(function)
 
 
 def _is_pure(function: Any) -> bool:
     """Whether this Python function is known to depend on its arguments alone."""
     if isinstance(function, type):
-        return function is tl.constexpr or issubclass(function, (tl.dtype, enum.Enum))
-    if function is tl.str_to_ty:
-        return True
+        return function is tl.constexpr or issubclass(function, (base_type, enum.Enum))
     owner = getattr(function, "__self__", None)
     return (
-        isinstance(owner, (tl.dtype, str, tuple, int, float)) or getattr(function, "__module__", "") == "math"
+        isinstance(owner, (base_type, str, tuple, int, float))
+        or getattr(function, "__module__", "") == "math"
     )
 
 

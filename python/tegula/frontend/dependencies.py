@@ -28,6 +28,7 @@ from tegula.frontend.purity import is_python_or_framework, is_versioned, module_
 from tegula.frontend.signature import Constant, Group, Runtime
 from tegula.language.constants import constexpr
 from tegula.language.dtypes import dtype
+from tegula.language.extensions import is_extension
 from tegula.language.source import SourceFunction, is_constexpr_annotation
 from tegula.language.tracing import is_builtin
 
@@ -49,7 +50,12 @@ def is_capturable(value: Any) -> bool:
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and value.__dataclass_params__.frozen:  # type: ignore[attr-defined]
         return all(is_capturable(getattr(value, field.name)) for field in dataclasses.fields(value))
     code = (constexpr, enum.Enum, SourceFunction, types.ModuleType, type)
-    return isinstance(value, _PLAIN + code) or inspect.isroutine(value) or is_builtin(value)
+    return (
+        isinstance(value, _PLAIN + code)
+        or inspect.isroutine(value)
+        or is_builtin(value)
+        or is_extension(value)
+    )
 
 
 def local_names(function: SourceFunction) -> frozenset[str]:

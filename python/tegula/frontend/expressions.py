@@ -8,17 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tegula.errors import CompilationError
-from tegula.frontend.calls import at_compile_time, attribute
+from tegula.frontend.calls import at_compile_time, attribute, check_called_by_name, special_method
 from tegula.frontend.control_flow import branch
 from tegula.frontend.frames import Frame, plain
 from tegula.frontend.inspection import pause
 from tegula.frontend.limits import checked_size
 from tegula.language import loops, operators
-from tegula.language.aggregates import aggregate_replace
+from tegula.language.aggregates import with_fields
 from tegula.language.casts import to_tensor
 from tegula.language.constants import rebuild_sequence
+from tegula.language.extensions import call_extension
 from tegula.language.indexing import with_item
-from tegula.language.source import SourceFunction
 from tegula.language.tiles import Undefined, describe, static_value, tensor
 from tegula.language.tracing import tracer
 
@@ -47,11 +47,11 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     ast.In: lambda a, b: a in b,
     ast.NotIn: lambda a, b: a not in b,
 }
-_UNARY: dict[type, Callable[[Any], Any]] = {
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Invert: operator.invert,
-    ast.Not: lambda x: operators.unary("not", x) if isinstance(x, tensor) else not x,
+_UNARY: dict[type, tuple[str, Callable[[Any], Any]]] = {
+    ast.USub: ("__neg__", operator.neg),
+    ast.UAdd: ("__pos__", operator.pos),
+    ast.Invert: ("__invert__", operator.invert),
+    ast.Not: ("__not__", lambda x: operators.unary("not", x) if isinstance(x, tensor) else not x),
 }
 
 
@@ -71,13 +71,34 @@ def evaluate(node: ast.expr, frame: Frame) -> Any:
         return rule(node, frame)
 
 
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+
+
+def _overloaded(left: Any, right: Any, name: str, reflected: str) -> Any:
+    """What a user's class makes of an operator, or else `NotImplemented`."""
+    sides = [(left, right, name), (right, left, reflected)]
+    if type(right) is not type(left) and isinstance(right, type(left)):
+        sides.reverse()
+    for owner, other, each in sides:
+        method = special_method(owner, each)
+        if method is not None and (result := tracer().call(method, (other,), {})) is not NotImplemented:
+            return result
+    return NotImplemented
+
+
+def _apply_unary(node: ast.UnaryOp, frame: Frame) -> Any:
+    value, (name, function) = evaluate(node.operand, frame), _UNARY[type(node.op)]
+    method = special_method(value, name)
+    return at_compile_time(function, value) if method is None else tracer().call(method, (), {})
+
+
 def apply_binary(op: ast.AST, left: Any, right: Any) -> Any:
     if isinstance(op, (ast.Eq, ast.NotEq)) and (left is None or right is None):
         return (left is right) == isinstance(op, ast.Eq)
     name = _BINARY[type(op)].__name__.strip("_")
-    for owner, other, method in ((left, right, f"__{name}__"), (right, left, f"__r{name}__")):
-        if isinstance(overload := getattr(type(owner), method, None), SourceFunction):
-            return tracer().call(overload, (owner, other), {})
+    result = _overloaded(left, right, f"__{name}__", f"__{_MIRRORED.get(name, 'r' + name)}__")
+    if result is not NotImplemented:
+        return result
     if isinstance(left, (tuple, str)) or isinstance(right, (tuple, str)):
         left, right = static_value(left), static_value(right)
     return at_compile_time(_BINARY[type(op)], left, right)
@@ -86,10 +107,12 @@ def apply_binary(op: ast.AST, left: Any, right: Any) -> Any:
 def _connect(word: str, operands: Sequence[Callable[[], Any]]) -> Any:
     """`and` or `or`: constants short-circuit as in Python, and run-time values combine per element."""
     combined = value = None
+    method = f"logical_{word}"
     for operand in operands:
         value = operand()
-        if isinstance(static_value(value), tensor):
-            combined = value if combined is None else operators.binary(word, combined, value)
+        if isinstance(static_value(value), tensor) or special_method(value, method):
+            result = value if combined is None else _overloaded(combined, value, method, method)
+            combined = operators.binary(word, combined, value) if result is NotImplemented else result
         elif bool(value) == (word == "or"):
             return value
     return value if combined is None else combined
@@ -148,14 +171,26 @@ def iterate(value: Any, frame: Frame) -> Sequence[Any]:
     return value
 
 
-def _call(node: ast.Call, frame: Frame, is_used: bool = True) -> Any:
+def _parts_of(node: ast.Call, frame: Frame) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     function, args = evaluate(node.func, frame), _items(node.args, frame)
     kwargs: dict[str, Any] = {}
     for keyword in node.keywords:
         value = evaluate(keyword.value, frame)
         kwargs.update({keyword.arg: value} if keyword.arg else at_compile_time(dict, value))
+    return function, args, kwargs
+
+
+def call_context_manager(node: ast.Call, frame: Frame) -> Any:
+    with frame.at(node):
+        return at_compile_time(call_extension, *_parts_of(node, frame))
+
+
+def _call(node: ast.Call, frame: Frame, is_used: bool = True) -> Any:
+    function, args, kwargs = _parts_of(node, frame)
     if function is breakpoint:
         return pause(frame)
+    if isinstance(node.func, ast.Name) and frame.is_bare_global(node.func.id):
+        check_called_by_name(function)
     if not is_used and (advice := getattr(function, "must_use_result", False)):
         problem = f"the result of {function.__name__} is not used"
         raise CompilationError(f"{problem}: {advice}" if isinstance(advice, str) else problem)
@@ -190,8 +225,8 @@ def _named(node: ast.NamedExpr, frame: Frame) -> Any:
 
 def _subscript(node: ast.Subscript, frame: Frame) -> Any:
     owner, index = evaluate(node.value, frame), evaluate(node.slice, frame)
-    if isinstance(overload := getattr(type(owner), "__getitem__", None), SourceFunction):
-        return tracer().call(overload, (owner, index), {})
+    if (method := special_method(owner, "__getitem__")) is not None:
+        return tracer().call(method, (index,), {})
     if isinstance(owner, tensor):
         return owner[index]
     if isinstance(owner, (int, float)):
@@ -239,9 +274,8 @@ def assign(target: ast.expr, value: Any, frame: Frame) -> None:
             owner, index = evaluate(target.value, frame), evaluate(target.slice, frame)
             assign(target.value, _with_item(owner, index, value), frame)
         elif isinstance(target, ast.Attribute) and ast.unparse(target.value) == frame.under_construction:
-            assign(
-                target.value, aggregate_replace(evaluate(target.value, frame), **{target.attr: value}), frame
-            )
+            changed = at_compile_time(with_fields, evaluate(target.value, frame), {target.attr: value})
+            assign(target.value, changed, frame)
         else:
             advice = ": tl.aggregate_replace makes a changed copy" * isinstance(target, ast.Attribute)
             raise CompilationError(
@@ -277,7 +311,7 @@ _RULES: dict[type, Callable[[Any, Frame], Any]] = {
     ast.BinOp: lambda node, frame: apply_binary(
         node.op, evaluate(node.left, frame), evaluate(node.right, frame)
     ),
-    ast.UnaryOp: lambda node, frame: at_compile_time(_UNARY[type(node.op)], evaluate(node.operand, frame)),
+    ast.UnaryOp: _apply_unary,
     ast.BoolOp: _boolean,
     ast.Compare: _compare,
     ast.IfExp: _conditional,

@@ -54,6 +54,8 @@ class Frame:
         self.budget = budget
         self.variables: dict[str, Any] = arguments | NO_JUMP
         self.loop_depth = 0
+        self.declared_constants: set[str] = set()
+        """After `N: tl.constexpr` with no value, the next assignment to `N` keeps its constant."""
         self.under_construction = (
             function.arg_names[0] if function.__name__ == "__init__" and function.arg_names else None
         )
@@ -81,6 +83,9 @@ class Frame:
             return capture(name, self.function.resolve(name))
         except KeyError:
             raise CompilationError(f"`{name}` is not defined") from None
+
+    def is_bare_global(self, name: str) -> bool:
+        return name not in self._own_names and not isinstance(self.function.resolve(name), constexpr)
 
     @contextmanager
     def at(self, node: ast.expr | ast.stmt) -> Iterator[None]:

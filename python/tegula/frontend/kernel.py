@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,13 +11,15 @@ from typing import Any
 
 from tegula import ir
 from tegula.errors import CompilationError
-from tegula.frontend.calls import at_compile_time, call_python, check_arguments
+from tegula.frontend.calls import at_compile_time, call_python, check_arguments, special_method
 from tegula.frontend.control_flow import unless_skipped
 from tegula.frontend.frames import RESULT, Frame, plain
 from tegula.frontend.limits import MAX_CALL_DEPTH, Budget
+from tegula.frontend.reuse import Traces
 from tegula.frontend.signature import Argument, Constant, Runtime, Signature, runtime_arguments
 from tegula.frontend.statements import execute, leave_function
 from tegula.language import tracing
+from tegula.language.aggregates import Aggregate
 from tegula.language.casts import filled
 from tegula.language.dtypes import float32, parse_type
 from tegula.language.host import DescriptorParts
@@ -41,9 +44,12 @@ class KernelTracer:
         self.has_large_arrays = has_large_arrays
         self._budget = Budget()
         self._depth = 0
+        self.traces = Traces(builder, self._budget)
         self.count_operation = self._budget.count_operation
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if isinstance(function, Aggregate) and callable(function):
+            function = special_method(function, "__call__")
         if isinstance(function, types.MethodType) and isinstance(function.__func__, SourceFunction):
             function, args = function.__func__, (function.__self__, *args)
         if isinstance(function, ConstexprFunction):
@@ -54,6 +60,8 @@ class KernelTracer:
         for name, parameter in function.signature.parameters.items():
             if is_constexpr_annotation(parameter.annotation):
                 arguments[name] = static_value(arguments[name])
+        if getattr(function, "noinline", False):
+            return self.traces.call(function, arguments, functools.partial(self.inline, function))
         return self.inline(function, arguments)
 
     def inline(self, function: SourceFunction, arguments: dict[str, Any]) -> Any:
@@ -99,7 +107,8 @@ def build_kernel(
     }
     entry = builder.add_block(builder.create(ir.FuncOp, attributes=attributes, regions=1).regions[0], inputs)
 
-    tracer = make_tracer(builder, target, options, any(argument.is_large for _, argument in passed))
+    with builder.at(entry):
+        tracer = make_tracer(builder, target, options, any(argument.is_large for _, argument in passed))
     token = tracing.active.set(tracer)
     try:
         with builder.at(entry):
@@ -107,6 +116,7 @@ def build_kernel(
             arguments = {name: _bind(argument, handles) for name, argument in signature.items()}
             outermost, builder.location = builder.location, ir.mlir.Location.unknown()
             tracer.inline(function, arguments)
+            tracer.traces.discard()
             builder.location = outermost
             builder.create(ir.ReturnOp)
     except RecursionError:

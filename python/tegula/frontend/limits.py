@@ -88,8 +88,12 @@ class Budget:
                 "limit: use a run-time loop"
             )
 
-    def count_operation(self) -> None:
-        self._operations += 1
+    @property
+    def operations(self) -> int:
+        return self._operations
+
+    def count_operation(self, count: int = 1) -> None:
+        self._operations += count
         if self._operations > MAX_OPERATIONS:
             _refuse_operations()
 

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import ast
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tegula.errors import CompilationError
-from tegula.frontend.calls import compile_time
+from tegula.frontend.calls import at_compile_time, compile_time
 from tegula.frontend.control_flow import branch, conditional_loop, truth, unless_skipped, unrolled_loop
-from tegula.frontend.expressions import apply_binary, assign, discard, evaluate, iterate, run_time
-from tegula.frontend.frames import NO_JUMP, RESULT, SKIP, STOP, Frame
+from tegula.frontend.expressions import (
+    apply_binary,
+    assign,
+    call_context_manager,
+    discard,
+    evaluate,
+    iterate,
+    run_time,
+)
+from tegula.frontend.frames import NO_JUMP, RESULT, SKIP, STOP, Frame, plain
 from tegula.frontend.names import names_of
 from tegula.frontend.ranges import range_loop
 from tegula.language import loops
 from tegula.language.debugging import device_assert
+from tegula.language.extensions import among_wrapped
 from tegula.language.source import is_constexpr_annotation
 from tegula.language.tiles import tensor
 
@@ -37,15 +47,26 @@ def _assign(node: ast.Assign, frame: Frame) -> None:
     value = evaluate(node.value, frame)
     for target in node.targets:
         # A number that goes into a tile or a field takes its type from there.
-        assign(
-            target, value if isinstance(target, (ast.Subscript, ast.Attribute)) else run_time(value), frame
-        )
+        is_part = isinstance(target, (ast.Subscript, ast.Attribute))
+        assign(target, value if is_part else _as_declared(target, value, frame), frame)
+
+
+def _as_declared(target: ast.expr, value: Any, frame: Frame) -> Any:
+    if isinstance(target, ast.Name) and target.id in frame.declared_constants:
+        frame.declared_constants.remove(target.id)
+        return compile_time(value)
+    parts = getattr(target, "elts", ())
+    if frame.declared_constants and isinstance(value, tuple) and parts and len(parts) == len(value):
+        return tuple(_as_declared(*pair, frame) for pair in zip(parts, value, strict=True))
+    return run_time(value)
 
 
 def _assign_annotated(node: ast.AnnAssign, frame: Frame) -> None:
+    is_constant = is_constexpr_annotation(ast.unparse(node.annotation))
     if node.value is not None:
-        keep = compile_time if is_constexpr_annotation(ast.unparse(node.annotation)) else run_time
-        assign(node.target, keep(evaluate(node.value, frame)), frame)
+        assign(node.target, (compile_time if is_constant else run_time)(evaluate(node.value, frame)), frame)
+    elif is_constant:
+        frame.declared_constants.add(ast.unparse(node.target))
 
 
 def _assign_augmented(node: ast.AugAssign, frame: Frame) -> None:
@@ -76,7 +97,7 @@ def _holds(statements: Sequence[ast.AST], jump: type) -> bool:
     return any(
         isinstance(node, jump)
         or (
-            not (jump is ast.Break and isinstance(node, (ast.For, ast.While)))
+            not (jump is not ast.Return and isinstance(node, (ast.For, ast.While)))
             and _holds(list(ast.iter_child_nodes(node)), jump)
         )
         for node in statements
@@ -122,6 +143,24 @@ def _while(node: ast.While, frame: Frame) -> None:
         frame.variables |= dict.fromkeys(NO_JUMP, True)
 
 
+def _with(node: ast.With, frame: Frame) -> None:
+    """Context managers are Python's, and run while the kernel compiles."""
+    if any(_holds(node.body, jump) for jump in (ast.Return, ast.Break, ast.Continue)):
+        raise CompilationError("a `with` in a kernel cannot hold a `return`, `break` or `continue`")
+    managers = []
+    for item in node.items:
+        call = item.context_expr
+        if not isinstance(call, ast.Call):
+            raise CompilationError("a `with` in a kernel needs a call that makes a context manager")
+        managers.append(manager := call_context_manager(call, frame))
+        entered = plain(at_compile_time(among_wrapped, operator.methodcaller("__enter__"), manager))
+        if item.optional_vars is not None:
+            assign(item.optional_vars, entered, frame)
+    execute(node.body, frame)
+    for manager in reversed(managers):
+        at_compile_time(among_wrapped, operator.methodcaller("__exit__", None, None, None), manager)
+
+
 def leave_function(result: Any, frame: Frame) -> None:
     frame.variables |= {RESULT: result, **dict.fromkeys(NO_JUMP, True)}
 
@@ -136,6 +175,7 @@ _RULES: dict[type, Callable[[Any, Frame], object]] = {
     ast.If: _if,
     ast.For: _for,
     ast.While: _while,
+    ast.With: _with,
     ast.Break: lambda node, frame: frame.variables.update({SKIP: True, STOP: True}),
     ast.Continue: lambda node, frame: frame.variables.update({SKIP: True}),
     ast.Return: lambda node, frame: leave_function(node.value and evaluate(node.value, frame), frame),

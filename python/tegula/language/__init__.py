@@ -1,7 +1,7 @@
 """The kernel language, imported as `tl`."""
 
 from tegula.language import extra, math, random, target_info
-from tegula.language.aggregates import aggregate_replace, slice, tuple
+from tegula.language.aggregates import aggregate_replace
 from tegula.language.assembly import inline_asm_elementwise
 from tegula.language.atomics import (
     atomic_add,
@@ -47,8 +47,8 @@ from tegula.language.dtypes import (
     uint64,
     void,
 )
-from tegula.language.dtypes import parse_type as str_to_ty
 from tegula.language.gradients import stop_gradient
+from tegula.language.groups import slice, str_to_ty, tensor_descriptor_type, tuple, tuple_type
 from tegula.language.hints import assume, expect_zero, max_constancy, max_contiguous, multiple_of
 from tegula.language.loops import condition, range, static_range
 from tegula.language.mapping import map_elementwise
@@ -264,10 +264,12 @@ __all__ = [
     "target_info",
     "tensor",
     "tensor_descriptor",
+    "tensor_descriptor_type",
     "to_tensor",
     "topk",
     "trans",
     "tuple",
+    "tuple_type",
     "uint8",
     "uint16",
     "uint32",

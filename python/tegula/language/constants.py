@@ -12,7 +12,19 @@ from dataclasses import dataclass
 from typing import Any
 
 
-class constexpr:
+class base_type:
+    """The base of all that a value's `.type` can be."""
+
+    def mangle(self) -> str:
+        """A short spelling, which tells it from other types."""
+        return repr(self)
+
+
+class base_value:
+    """The base of tensors, wrapped constants, aggregates and descriptors."""
+
+
+class constexpr(base_value):
     """Marks a parameter or a value as known at compile time."""
 
     def __init__(self, value: Any) -> None:
@@ -38,11 +50,17 @@ class constexpr:
         return constexpr_type(self.value)
 
 
-@dataclass(frozen=True)
-class constexpr_type:
+@dataclass(frozen=True, repr=False)
+class constexpr_type(base_type):
     """The type of one compile-time value."""
 
     value: Any
+
+    def __repr__(self) -> str:
+        return f"constexpr_type[{self.value}]"
+
+    def mangle(self) -> str:
+        return "c" + (self.value.mangle() if isinstance(self.value, base_type) else repr(self.value))
 
 
 class const:
@@ -94,7 +112,9 @@ for _name in (
 ):
     _forward(_name, getattr(operator, f"__{_name}__"))
     _forward(f"r{_name}", _reflected(getattr(operator, f"__{_name}__")))
-for _name in ("neg", "pos", "invert", "eq", "ne", "lt", "le", "gt", "ge"):
-    _forward(_name, getattr(operator, _name))
+for _name in ("neg", "pos", "invert", "not", "eq", "ne", "lt", "le", "gt", "ge"):
+    _forward(_name, getattr(operator, f"__{_name}__"))
+for _name in ("lt", "le", "gt", "ge"):
+    _forward(f"r{_name}", _reflected(getattr(operator, _name)))
 for _conversion in (bool, int, float, hash, iter, operator.index):
     _forward(_conversion.__name__, _conversion, wrap=unwrap)

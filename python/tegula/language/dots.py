@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from tegula import dialects
@@ -21,7 +22,7 @@ from tegula.language.dtypes import (
 from tegula.language.operators import define_operator
 from tegula.language.pieces import resized
 from tegula.language.promotion import common_type
-from tegula.language.shapes import broadcast_to
+from tegula.language.shapes import broadcast_to, reshape
 from tegula.language.tiles import (
     Shape,
     constant_choice,
@@ -50,6 +51,10 @@ def _narrow_sum(given: Any, depth: int) -> int | None:
     return min(max(limit, 1), depth)
 
 
+def _in_one_batch(x: tensor) -> tensor:
+    return reshape(x, math.prod(x.shape[:-2]), *x.shape[-2:]) if len(x.shape) > 3 else x
+
+
 @builtin
 def dot(
     input: Any,
@@ -60,7 +65,7 @@ def dot(
     max_num_imprecise_acc: int | None = None,
     out_dtype: dtype | None = None,
 ) -> tensor:
-    """`acc + input @ other`, for matrices of any size or batches of them.
+    """`acc + input @ other`, for matrices of any size or batches of them along any leading axes.
 
     The operands have one type, except that the fp8 types may mix, and so may int8 and uint8.
     Floats accumulate in fp32 (fp64 in fp64) and integers in int32. On NVIDIA, fp32 operands are
@@ -71,8 +76,8 @@ def dot(
     once for the whole dot.
     """
     a, b = to_tensor(input), to_tensor(other)
-    if len(a.shape) not in (2, 3) or len(a.shape) != len(b.shape):
-        raise CompilationError(f"dot needs two tiles with 2 axes, or two with 3, but found {a} and {b}")
+    if len(a.shape) < 2 or len(a.shape) != len(b.shape):
+        raise CompilationError(f"dot needs two tiles with 2 axes, or as many more, but found {a} and {b}")
     if a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
         raise CompilationError(f"dot cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
     are_bytes = a.dtype.primitive_bitwidth == b.dtype.primitive_bitwidth == 8
@@ -107,7 +112,8 @@ def dot(
         "a_unsigned": a.dtype.is_int_unsigned(),
         "b_unsigned": b.dtype.is_int_unsigned(),
     }
-    result = emit(dialects.DotOp, [a, b, start], total, shape, **attributes)
+    a, b, start = (_in_one_batch(each) for each in (a, b, start))
+    result = reshape(emit(dialects.DotOp, [a, b, start], total, start.shape, **attributes), shape)
 
     if out_dtype is None and isinstance(acc, tensor) and acc.shape and acc.dtype.is_floating():
         out_dtype = acc.dtype

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tegula.elements import ELEMENTS
 from tegula.errors import CompilationError
+from tegula.language.constants import base_type, unwrap
 
 # name: (spelling in the IR, name in `tl`, bits, mantissa bits, exponent bias)
 _FLOATS = {
@@ -23,7 +24,7 @@ _FLOATS = {
 }
 
 
-class dtype:
+class dtype(base_type):
     """The type of a number. Pointer and tile types derive from it."""
 
     SINT_TYPES: ClassVar = ["int8", "int16", "int32", "int64"]
@@ -45,6 +46,7 @@ class dtype:
 
     def __new__(cls, name: Any = None, *_args: Any, **_kwargs: Any) -> Any:
         """Each number type exists once, since kernels test `x.dtype is tl.float32`."""
+        name = unwrap(name)
         if cls is dtype and isinstance(name, str) and dtype.is_dtype(name):
             return dtype._instances.setdefault(name, super().__new__(cls))
         return super().__new__(cls)
@@ -55,7 +57,7 @@ class dtype:
     def __init__(self, name: str) -> None:
         if "itemsize" in self.__dict__:
             return
-        self.name = name
+        self.name = name = unwrap(name)
         if name in _FLOATS:
             self._ir, self._public, bits, self.fp_mantissa_width, self.exponent_bias = _FLOATS[name]
         elif self.is_int():
@@ -91,8 +93,8 @@ class dtype:
         return self.name
 
     @staticmethod
-    def is_dtype(name: str) -> bool:
-        return name in dtype.SINT_TYPES + dtype.UINT_TYPES + dtype.FP_TYPES + dtype.OTHER_TYPES
+    def is_dtype(type_str: str) -> bool:
+        return type_str in dtype.SINT_TYPES + dtype.UINT_TYPES + dtype.FP_TYPES + dtype.OTHER_TYPES
 
     def codegen_name(self) -> str:
         """The name under `tl`."""
@@ -101,8 +103,14 @@ class dtype:
     def mangle(self) -> str:
         return spell_type(self)
 
+    def to_ir(self, builder: Any) -> Any:
+        """For a builtin that works on handles."""
+        from tegula.language.tiles import ir_type
+
+        return ir_type(self.scalar, getattr(self, "shape", ()))
+
     def with_element_ty(self, element_ty: dtype) -> dtype:
-        return element_ty
+        return unwrap(element_ty)
 
     def kind(self) -> dtype.KIND:
         if self.is_floating():
@@ -130,14 +138,17 @@ class dtype:
     def is_bool(self) -> bool:
         return self.name == "int1"
 
-    def is_ptr(self) -> bool:
+    def is_ptr(self: Any = None) -> bool:
         return isinstance(self, pointer_type)
 
-    def is_block(self) -> bool:
+    def is_block(self: Any = None) -> bool:
         return isinstance(self, block_type)
 
-    def is_const(self) -> bool:
+    def is_const(self: Any = None) -> bool:
         return isinstance(self, pointer_type) and self.const
+
+    def is_void(self: Any = None) -> bool:
+        return self is void
 
     def get_int_max_value(self) -> int:
         return (1 << (self.int_bitwidth - self.is_int_signed())) - 1
@@ -147,7 +158,7 @@ class dtype:
 
     if TYPE_CHECKING:
         is_int1 = is_int8 = is_int16 = is_int32 = is_int64 = is_bool
-        is_uint8 = is_uint16 = is_uint32 = is_uint64 = is_void = is_bool
+        is_uint8 = is_uint16 = is_uint32 = is_uint64 = is_bool
         is_fp16 = is_bf16 = is_fp32 = is_fp64 = is_fp8e4nv = is_fp8e5 = is_bool
         is_fp8e4b8 = is_fp8e4b15 = is_fp8e5b16 = is_bool
 
@@ -159,7 +170,7 @@ def _add_name_test(name: str) -> None:
     setattr(dtype, f"is_{name}", test)
 
 
-for _name in dtype.SINT_TYPES + dtype.UINT_TYPES + dtype.FP_TYPES + dtype.OTHER_TYPES:
+for _name in dtype.SINT_TYPES + dtype.UINT_TYPES + dtype.FP_TYPES:
     _add_name_test(_name)
 
 
@@ -167,7 +178,7 @@ class pointer_type(dtype):
     """The type of a pointer to `element_ty`. A `const` one cannot be written through."""
 
     def __init__(self, element_ty: dtype, address_space: Any = "global", const: bool = False) -> None:
-        if not isinstance(element_ty, dtype) or element_ty.is_block():
+        if not isinstance(element_ty := unwrap(element_ty), dtype) or element_ty.is_block():
             raise CompilationError(f"a pointer must point to a dtype, not to {element_ty!r}")
         self.element_ty = element_ty
         self.address_space = address_space
@@ -184,10 +195,10 @@ class block_type(dtype):
     """The type of a tile."""
 
     def __init__(self, element_ty: dtype, shape: Any) -> None:
-        self.element_ty = element_ty
+        self.element_ty: dtype = unwrap(element_ty)
         self.shape = tuple(int(size) for size in shape)
         self.numel = math.prod(self.shape)
-        self.name = f"<{list(self.shape)}, {element_ty}>"
+        self.name = f"<{list(self.shape)}, {self.element_ty}>"
 
     def __repr__(self) -> str:
         return self.name
@@ -203,8 +214,8 @@ class block_type(dtype):
     def get_block_shapes(self) -> tuple[int, ...]:
         return self.shape
 
-    def with_element_ty(self, element_ty: dtype) -> dtype:
-        return block_type(element_ty, self.shape)
+    def with_element_ty(self, scalar_ty: dtype) -> dtype:
+        return block_type(scalar_ty, self.shape)
 
     def mangle(self) -> str:
         return f"{self.element_ty.mangle()}S{'_'.join(map(str, self.shape))}S"

@@ -30,6 +30,8 @@ class _Selection(NamedTuple):
 
 def _select(x: tensor, index: Any) -> _Selection:
     items = list(index) if isinstance(index, tuple) else [index]
+    if not x.shape:  # Generated code gives a scalar the `[:, None]` that a row would need.
+        items = [item for item in items if not _is_whole_axis(item)]
     ellipses = [position for position, item in enumerate(items) if item is ...]
     named = sum(item is not None and item is not ... for item in items)
     if named > len(x.shape) or len(ellipses) > 1:
@@ -50,6 +52,10 @@ def _select(x: tensor, index: Any) -> _Selection:
             picks.append(_position(item, x.shape[len(picks)]))
     sizes = tuple(len(pick) if isinstance(pick, range) else 1 for pick in picks)
     return _Selection(picks, sizes, tuple(kept), tuple(added))
+
+
+def _is_whole_axis(item: Any) -> bool:
+    return isinstance(item, slice) and item.start is item.stop is item.step is None
 
 
 def _span(item: slice, size: int) -> range:

@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tegula.errors import warn_of_no_effect
+from tegula.language.constants import base_value, unwrap
 from tegula.language.tiles import MAX_CONSTANT_SIZE, check_constant_size, constant_int, tensor
 from tegula.language.tracing import builtin, tracer
 
 
-class _Bounds:
+class _Bounds(base_value):
     start: Any
 
     def __init__(self, arg1: Any, arg2: Any = None, step: Any = None) -> None:
+        arg1, arg2, step = unwrap((arg1, arg2, step))
         self.start, self.end = (0, arg1) if arg2 is None else (arg1, arg2)
         self.step = 1 if step is None else step
 
@@ -32,6 +34,9 @@ class _Bounds:
         numbers = self.constants()
         check_constant_size(len(numbers[: MAX_CONSTANT_SIZE + 1]))
         return iter(numbers)
+
+    def __next__(self) -> int:
+        raise TypeError("a range is no iterator: loop over it")
 
     def __reversed__(self) -> Iterator[int]:
         return reversed(tuple(self))
@@ -63,20 +68,20 @@ class range(_Bounds):
         disable_licm: bool = False,
     ) -> None:
         super().__init__(arg1, arg2, step)
-        self.num_stages = num_stages
-        self.loop_unroll_factor = loop_unroll_factor
-        self.flatten = flatten
-        self.warp_specialize = warp_specialize
-        self.disallow_acc_multi_buffer = disallow_acc_multi_buffer
+        self.num_stages = unwrap(num_stages)
+        self.loop_unroll_factor = unwrap(loop_unroll_factor)
+        self.flatten = unwrap(flatten)
+        self.warp_specialize = unwrap(warp_specialize)
+        self.disallow_acc_multi_buffer = unwrap(disallow_acc_multi_buffer)
         _warn_if_set(disable_licm=disable_licm)
 
 
 @builtin
-class condition:
+class condition(base_value):
     """Wraps the test of a `while`, with a hint that never changes results."""
 
     def __init__(self, arg1: Any, disable_licm: bool = False) -> None:
-        self.condition = arg1
+        self.condition = unwrap(arg1)
         _warn_if_set(disable_licm=disable_licm)
 
 

@@ -39,6 +39,8 @@ def as_stored(value: Any, element: dtype) -> tensor:
 
 
 def _hints(cache_modifier: Any, modifiers: tuple[str, ...], eviction_policy: Any) -> dict[str, str | None]:
+    if isinstance(cache_modifier, str) and f".{cache_modifier}" in (*modifiers, ".none"):
+        cache_modifier = "" if cache_modifier == "none" else f".{cache_modifier}"
     cache = constant_choice(cache_modifier, "cache_modifier", ("", None, *modifiers))
     eviction = constant_choice(eviction_policy, "eviction_policy", _EVICTION_POLICIES)
     return {
@@ -93,7 +95,7 @@ def load(
         else [filled(0, storage_type(element)) if other is None else as_stored(other, element)]
     )
     operands = broadcast_all(pointer, *as_mask(mask), *fill)
-    hints = _hints(cache_modifier, (".ca", ".cg", ".cv"), eviction_policy)
+    hints = _hints(cache_modifier, (".ca", ".cg", ".cs", ".cv"), eviction_policy)
     flag = mlir.UnitAttr.get() if constant_flag(volatile, "volatile") else None
     loaded = emit(
         dialects.LoadOp, operands, storage_type(element), operands[0].shape, is_volatile=flag, **hints

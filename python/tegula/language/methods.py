@@ -18,6 +18,9 @@ class TensorMethods:
     def abs(self) -> tensor:
         """The magnitude of each element."""
 
+    def advance(self, offsets: Any) -> Any:
+        """The block pointer `base`, moved by `offsets`. The original stays where it is."""
+
     def argmax(self, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> tensor:
         """The lowest index of the element that `max` gives."""
 

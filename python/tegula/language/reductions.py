@@ -8,11 +8,12 @@ from typing import Any
 
 from tegula import dialects
 from tegula.errors import CompilationError
-from tegula.language import math
+from tegula.language import math, trees
 from tegula.language.casts import cast, convert, to_integers, to_numbers, to_tensor
 from tegula.language.creation import positions
 from tegula.language.dtypes import dtype as DType
 from tegula.language.dtypes import float32, int32, integer_type
+from tegula.language.lanes import apply_to_tiles
 from tegula.language.operators import binary, where
 from tegula.language.shapes import broadcast_all, broadcast_to, expand_dims, ravel
 from tegula.language.tiles import (
@@ -37,18 +38,18 @@ def may_combine(op: dialects.Operation) -> bool:
     return isinstance(op, (dialects.Elementwise, dialects.IfOp, dialects.Terminator))
 
 
-def _check_combiner(combining: dialects.Combining) -> None:
+def _is_simple(combining: dialects.Combining) -> bool:
+    """Whether back ends can take it as it is."""
     from tegula import ir
 
+    is_simple = True
     for op in reversed(list(ir.walk(combining))):
         # Code that only asked for a type, as `(a + tl.zeros((1,), tl.int1)).dtype` does, is harmless.
-        if op.results and not ir.is_used(op) and not op.regions and not isinstance(op, ir.Atomic):
+        if op.results and not ir.is_used(op) and not op.regions and op.is_pure:
             op.erase()
         elif not may_combine(op) or any(ir.shape_of(result) for result in op.results):
-            raise CompilationError(
-                "a combine function may only compute on scalars, with no run-time loop, memory access or "
-                f"assertion, but line {ir.source_line(op)[1]} needs {op.NAME}"
-            )
+            is_simple = False
+    return is_simple
 
 
 def emit_combining(
@@ -75,8 +76,12 @@ def emit_combining(
         builder.create(
             dialects.CombinedOp, [convert(*pair).handle for pair in zip(combined, elements, strict=True)]
         )
-    _check_combiner(op)
-    return [tensor(result, value_type(e, shape)) for result, e in zip(op.results, elements, strict=True)]
+    if _is_simple(op):
+        return [tensor(result, value_type(e, shape)) for result, e in zip(op.results, elements, strict=True)]
+    in_steps: Any = trees.scan_by_doubling if kind is dialects.ScanOp else trees.reduce_in_pairs
+    tiles = in_steps(sources, lambda sides: apply_to_tiles(block, sides, elements), **attributes)
+    op.erase()
+    return tiles
 
 
 def as_sources(input: Any, action: str) -> list[tensor]:
@@ -104,8 +109,8 @@ def reduce(input: Any, axis: int | None, combine_fn: Any, keep_dims: bool = Fals
 
 
 def combiner(symbol: str) -> Callable[[tensor, tensor], tensor]:
-    """An operator as a combine function."""
-    return builtin(lambda a, b: binary(symbol, a, b))
+    """An operator as a combine function. A sum in one bit wraps like any other, so it is the parity."""
+    return builtin(lambda a, b: binary("^" if symbol == "+" and a.dtype.is_bool() else symbol, a, b))
 
 
 def accumulate(input: Any, dtype: DType | None, action: str, run: Callable[[tensor], tensor]) -> tensor:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from tegula.errors import CompilationError, SourceSpan
 from tegula.language import tracing
 from tegula.language.constants import unwrap
+from tegula.language.extensions import among_wrapped
 from tegula.language.source_files import definition_lines
 from tegula.language.tiles import static_value
 
@@ -88,8 +89,8 @@ class ConstexprFunction(SourceFunction):
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        known = {name: _compile_time(value) for name, value in kwargs.items()}
-        return self.__wrapped__(*map(_compile_time, args), **known)  # type: ignore[attr-defined]
+        known = {name: _compile_time(value) for name, value in kwargs.items() if name != "_semantic"}
+        return among_wrapped(self.__wrapped__, *map(_compile_time, args), **known)  # type: ignore[attr-defined]
 
 
 def _compile_time(value: Any) -> Any:

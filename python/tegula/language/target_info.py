@@ -1,12 +1,13 @@
-"""What the kernel is being compiled for. Each answer is a compile-time value."""
+"""What the kernel is being compiled for. Each answer is a compile-time value, and the host may ask too."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tegula.language.tiles import constant_int
-from tegula.language.tracing import builtin, tracer
-from tegula.targets import WARP_SIZE
+from tegula.language.tracing import active, builtin
+from tegula.targets import WARP_SIZE, Target
 
 
 class TargetInfo(NamedTuple):
@@ -19,10 +20,14 @@ class TargetInfo(NamedTuple):
     warp_size: int
 
 
+find_default: list[Callable[[], Target]] = []
+"""The runtime puts here how it finds the target for code outside a kernel, which takes a look at the GPUs."""
+
+
 @builtin
 def current_target() -> TargetInfo:
-    """The target of the kernel that is being compiled."""
-    target = tracer().target
+    """The kernel's target. On the host: the forced one, or else the current GPU, or else the CPU."""
+    target = compiling.target if (compiling := active.get(None)) else find_default[0]()
     return TargetInfo(target.backend, target.capability, WARP_SIZE if target.is_gpu else 1)
 
 

@@ -12,13 +12,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tegula.dialects import Operation
 from tegula.errors import CompilationError
 from tegula.language import dtypes
+from tegula.language.constants import base_value, constexpr
 from tegula.language.dtypes import dtype as DType
-from tegula.language.tracing import builtin, tracer
+from tegula.language.tracing import builtin, is_builtin, tracer
 
 if TYPE_CHECKING:
     from tegula.language.methods import TensorMethods
 else:
-    TensorMethods = object
+
+    class TensorMethods: ...
+
 
 MAX_TILE_ELEMENTS = 1 << 20
 MAX_TILE_AXES = 20
@@ -46,7 +49,7 @@ def _unary_operator(symbol: str) -> Callable[[tensor], tensor]:
     return builtin(apply)
 
 
-class tensor(TensorMethods):
+class tensor(TensorMethods, base_value):
     """A scalar or a tile that exists at run time.
 
     `known` is a scalar's value where the compiler knows it, as after `n = 4`. Such a scalar has
@@ -74,10 +77,11 @@ class tensor(TensorMethods):
     def __index__(self) -> int:
         return constant_int(self, "this value")
 
-    def __getitem__(self, index: Any) -> tensor:
+    @builtin
+    def __getitem__(self, slices: Any) -> tensor:
         from tegula.language.indexing import subscript
 
-        return subscript(self, index)
+        return subscript(self, slices)
 
     @property
     def T(self) -> tensor:
@@ -101,11 +105,13 @@ class tensor(TensorMethods):
     __matmul__, __rmatmul__ = _operator("@"), _operator("@", True)
     __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
     __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
+    __rlt__, __rle__, __rgt__, __rge__, __req__, __rne__ = __gt__, __ge__, __lt__, __le__, __eq__, __ne__
     __neg__, __pos__, __invert__ = _unary_operator("-"), _unary_operator("+"), _unary_operator("~")
+    __not__ = _unary_operator("not")
     logical_and, logical_or = _operator("and"), _operator("or")
 
 
-class Composite(abc.ABC):
+class Composite(base_value, abc.ABC):
     """A value with parts, such as a block pointer. Loops and branches carry it part by part."""
 
     @abc.abstractmethod
@@ -124,8 +130,9 @@ class Undefined:
 
 def method(function: _Function) -> _Function:
     """A builtin that is also a method of tensors."""
-    setattr(tensor, function.__name__, builtin(function))
-    return function
+    made = function if is_builtin(function) else builtin(function)
+    setattr(tensor, function.__name__, made)
+    return made
 
 
 _block_type = functools.lru_cache(maxsize=1024)(dtypes.block_type)
@@ -186,7 +193,9 @@ def describe(value: Any) -> str:
 
 def static_value(value: Any) -> Any:
     """`value`, or the number in it if it is a scalar that the compiler knows."""
-    return value.known if isinstance(value, tensor) and value.known is not None else value
+    if isinstance(value, tensor):
+        return value if value.known is None else value.known
+    return value.value if isinstance(value, constexpr) else value
 
 
 def constant_int(value: Any, role: str) -> int:

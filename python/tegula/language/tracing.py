@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -41,7 +42,7 @@ class Tracer(Protocol):
     options: LanguageOptions
     has_large_arrays: bool
 
-    count_operation: Callable[[], None]
+    count_operation: Callable[..., None]
     """Raises once the kernel is too large."""
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -49,6 +50,10 @@ class Tracer(Protocol):
 
 
 active: ContextVar[Tracer] = ContextVar("tracer")
+may_be_wrapped: ContextVar[bool] = ContextVar("may_be_wrapped", default=False)
+"""Whether users' Python is running, which may hold constants that are wrapped in `constexpr`."""
+CONTEXT_KEYWORDS = frozenset({"_semantic", "_generator", "_builder"})
+"""What builtins that were written for Triton pass on to those that they call."""
 
 
 def tracer() -> Tracer:
@@ -60,7 +65,22 @@ def tracer() -> Tracer:
 
 def builtin(function: _Function) -> _Function:
     """Lets kernels call a Python function. It runs at compile time, and emits what it stands for."""
-    function.__tegula_builtin__ = True  # type: ignore[attr-defined]
+    if isinstance(function, type):
+        return _marked(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not may_be_wrapped.get():
+            return function(*args, **kwargs)
+        from tegula.language.extensions import call_from_extension
+
+        return call_from_extension(function, args, kwargs)
+
+    return _marked(call)
+
+
+def _marked(function: Any) -> Any:
+    function.__tegula_builtin__ = True
     return function
 
 
@@ -76,4 +96,4 @@ def marks_signed_arithmetic() -> bool:
 def also_on_host(function: _Function) -> _Function:
     """A builtin that is plain Python arithmetic when no argument is a run-time value."""
     function.works_on_host = True  # type: ignore[attr-defined]
-    return builtin(function)
+    return _marked(function)

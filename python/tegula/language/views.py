@@ -14,6 +14,7 @@ from tegula.language.casts import cast, filled, to_integers
 from tegula.language.creation import arange
 from tegula.language.dtypes import float32, int32, int64, storage_type, uint32
 from tegula.language.gradients import with_gradient_to
+from tegula.language.groups import descriptor_type, tensor_descriptor_type
 from tegula.language.operators import where
 from tegula.language.shapes import broadcast_to, expand_dims, item, reshape
 from tegula.language.tiles import (
@@ -27,6 +28,7 @@ from tegula.language.tiles import (
     emit,
     emit_effect,
     ir_type,
+    method,
     tensor,
 )
 from tegula.language.tracing import builtin, tracer
@@ -161,7 +163,7 @@ def make_block_ptr(
     return block_pointer(*array, _scalars(offsets, "offsets", rank, int32))
 
 
-@builtin
+@method
 def advance(base: Any, offsets: Any) -> block_pointer:
     """The block pointer `base`, moved by `offsets`. The original stays where it is."""
     if not isinstance(base, block_pointer):
@@ -193,6 +195,10 @@ class tensor_descriptor(_View):
     @property
     def dtype(self) -> dtypes.dtype:
         return self.block_type.element_ty
+
+    @property
+    def type(self) -> tensor_descriptor_type:
+        return descriptor_type(self.block_type)
 
     def _offsets(self, offsets: Any) -> _Scalars:
         return _scalars(offsets, "offsets", len(self.block_shape), int32)

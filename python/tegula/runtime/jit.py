@@ -15,7 +15,7 @@ from tegula.arguments.dispatch import Dispatcher, present_state
 from tegula.arguments.parameters import parameters_of
 from tegula.backends.interface import INERT_OPTIONS, OPTION_NAMES, Options
 from tegula.compiler.introspection import Introspection
-from tegula.errors import ArgumentError, CompilationError, warn_of_no_effect
+from tegula.errors import ArgumentError, CompilationError
 from tegula.frontend.dependencies import Dependencies, Watch
 from tegula.frontend.signature import show_argument
 from tegula.language.source import SourceFunction
@@ -58,8 +58,6 @@ class JITFunction(SourceFunction, KernelInterface[_Function]):
         self.do_not_specialize_on_alignment = _as_list(do_not_specialize_on_alignment)
         self.debug = debug
         self.noinline = noinline
-        if noinline:
-            warn_of_no_effect("noinline", "every helper is inlined")
         self._repr = repr
         self.launch_metadata = launch_metadata
         self.params = parameters_of(self, self.do_not_specialize, self.do_not_specialize_on_alignment)

@@ -88,8 +88,13 @@ def _call(name: str, operands: Sequence[Any]) -> tensor:
 
 
 def library_function(name: str, meaning: str) -> Callable[..., tensor]:
-    def function(*operands: Any) -> tensor:
-        return _call(name, operands)
+    def function(*operands: Any, **named: Any) -> tensor:
+        keywords = [f"arg{position}" for position in range(len(operands), len(operands) + len(named))]
+        if unknown := named.keys() - keywords:
+            raise CompilationError(
+                f"libdevice.{name} has no place for `{min(unknown)}`: its values are arg0 and so on"
+            )
+        return _call(name, (*operands, *(named[keyword] for keyword in keywords)))
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = meaning

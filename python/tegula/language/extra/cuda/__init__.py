@@ -30,7 +30,9 @@ def _read_register(name: str, type: dtype) -> tensor:
 
 @builtin
 def globaltimer() -> tensor:
-    """The GPU's clock, in nanoseconds."""
+    """The GPU's clock, or on other targets the host's, in nanoseconds."""
+    if not tracer().target.is_gpu:
+        return emit(dialects.ClockOp, [], int64, ())
     return _read_register("globaltimer", int64)
 
 
