@@ -130,8 +130,9 @@ def test_copying_a_view_back_spares_what_others_wrote_meanwhile(move, monkeypatc
     assert array.tolist() == [2, 1, 0, 9]
 
 
-def test_unknown_effects_refuse_host_arrays_only():
+def test_unknown_effects_refuse_host_arrays_on_a_real_gpu(monkeypatch):
     launcher = build({"out": "*i32"}, "st.global.u32 [%out], 5;", effects_known=False)
+    monkeypatch.setattr(sim, "is_active", lambda: False)
     with pytest.raises(tegula.LaunchError, match=r"cannot copy argument `out`.*to_device"):
         launch(launcher, np.zeros(1, np.int32))
     launch(launcher, device := cuda.device_array(1, np.int32))

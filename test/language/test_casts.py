@@ -9,7 +9,7 @@ import pytest
 
 import tegula
 import tegula.language as tl
-from kernel_tools import INTEGERS, NUMPY_TYPES, cells, check, comparable, sample
+from kernel_tools import INTEGERS, NUMPY_TYPES, cells, check, comparable, kernel_of, sample
 
 
 def round_exactly(number, dtype, toward_zero=False):
@@ -164,3 +164,20 @@ def test_pointer_casts(resident):
     through_pointers[(1,)](resident(x), resident(np.zeros(6, np.int64)), out)
     out = out if isinstance(out, np.ndarray) else out.copy_to_host()
     np.testing.assert_array_equal(out, [x.view(np.uint8)[:6], x, x[::-1], [1, 1, 1, 0, 2, 0]])
+
+
+def test_the_simulator_takes_host_arrays_for_any_address(monkeypatch):
+    body = """
+        start = x.to(tl.int64)
+        tl.store((start + (y.to(tl.int64) - start)).to(x.dtype), tl.load(x))
+        tl.inline_asm_elementwise("st.global.u32 [$1], 7; mov.b32 $0, 0;", "=r,l", [z], tl.int32, False, 1)
+        if address != 0:
+            tl.store(address.to(x.dtype), 9)
+    """
+    monkeypatch.setattr(tegula.settings, "target", "sim:sm_90")
+    kernel, (x, y, z) = kernel_of("x, y, z, address: tl.int64", body), (np.int32([n]) for n in (5, 0, 0))
+    kernel[(1,)](x, y, z, 0, num_warps=1)
+    assert (x[0], y[0], z[0]) == (5, 5, 7)
+    with pytest.raises(tegula.KernelFault, match="an address that was taken on the host"):
+        kernel[(1,)](x, y, z, x.ctypes.data, num_warps=1)
+    assert x[0] == 5

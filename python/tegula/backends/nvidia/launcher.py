@@ -27,6 +27,10 @@ from tegula.errors import CudaSupportError, KernelFault, LaunchError, OutOfResou
 from tegula.frontend.dependencies import Watch
 
 _SCRATCH_ALIGNMENT = 128
+_ABOUT_ADDRESSES = (
+    "The kernel ran on copies of its host arrays, so an address that was taken on the host means nothing "
+    "to it. For a table of addresses, pass device arrays, as from tegula.cuda.to_device."
+)
 _NATIVE_CALLS = (
     "cuLaunchKernelEx cuTensorMapEncodeTiled cuCtxGetCurrent cuCtxPushCurrent cuCtxPopCurrent cuStreamGetCtx "
     "cuStreamSynchronize cuMemAllocFromPoolAsync cuMemFreeAsync cuMemsetD8Async cuMemcpyDtoHAsync "
@@ -147,9 +151,11 @@ class CudaLauncher:
                 keep_for_replay(self, *resident)
                 with streams.between([buffer.stream for buffer in resident], stream):
                     record = self._launch(loaded, grid, arguments, buffers, stream)
-        except KernelFault:
+        except KernelFault as fault:
             if not resident:
                 sim.recover()  # All that the kernel could have damaged was a copy.
+            if len(resident) < len(buffers) and not self._metadata.effects_known:
+                fault.args = (f"{fault}\n{_ABOUT_ADDRESSES}",)
             raise
         if record is not None and record[0]:
             raise fault_error(self._metadata, record.tolist())
@@ -158,7 +164,8 @@ class CudaLauncher:
         """Also refuses what cannot be done."""
         name = self._metadata.name
         first = self._metadata.parameters[min(on_host)].name if on_host else ""
-        if on_host and not self._metadata.effects_known:
+        # A GPU may reach the host's memory by its address, and the copy would then undo what it wrote there.
+        if on_host and not self._metadata.effects_known and not sim.is_active():
             raise LaunchError(
                 f"cannot copy argument `{first}` of {name} to the GPU: the kernel makes pointers from "
                 f"integers or has impure assembly, so what it touches is unknown. Pass device arrays, "
@@ -176,6 +183,11 @@ class CudaLauncher:
             raise LaunchError(f"a graph cannot capture {name}: {why}")
         return True
 
+    def _may_write(self, position: int, buffer: Buffer) -> bool:
+        """Arithmetic on addresses can lead from one argument to any other."""
+        is_reachable = not self._metadata.effects_known and not buffer.readonly
+        return self._metadata.parameters[position].written or is_reachable
+
     def _launch(
         self,
         loaded: LoadedKernel,
@@ -185,14 +197,14 @@ class CudaLauncher:
         stream: int,
     ) -> np.ndarray | None:
         """Returns the fault record, if the kernel has one."""
-        context, declared, launch = loaded.context, self._metadata.parameters, self._described
+        context, launch = loaded.context, self._described
         on_host = {position: buffer for position, buffer in buffers.items() if buffer.device is None}
         waits = self._must_wait(on_host, bool(buffers), stream)
         values = [each.address if isinstance(each, Buffer) else each for each in arguments]
         record = np.zeros(RECORD_WORDS, np.int64) if launch.has_fault_record else None
         with contextlib.ExitStack() as cleanup:
             if on_host:
-                written = [position for position in on_host if declared[position].written]
+                written = [at for at, buffer in on_host.items() if self._may_write(at, buffer)]
                 copied = HostArrays(on_host, written, context, stream, cleanup)
                 values = [copied.addresses.get(position, value) for position, value in enumerate(values)]
             parameters = [encode(value) for encode, value in zip(self._encoders, values, strict=True)]
