@@ -145,6 +145,7 @@ def test_the_types_of_tuples_constants_and_descriptors(interpreter):
         tl.static_assert(pair.type != (n, p).type and (n, p).type == tl.str_to_ty(("i32", "*fp32"), None))
         descriptor = tl.make_tensor_descriptor(p, [8], [1], [4])
         tl.static_assert(descriptor.type == tl.str_to_ty("tensordesc<fp32[4]>"))
+        tl.static_assert(isinstance(descriptor.type, tl.tensor_descriptor_type))
         tl.store(p, 1)
     """
     kernel = kernel_of("p, n", body, Pair=collections.namedtuple("Pair", "low high"))

@@ -67,8 +67,10 @@ class tensor_descriptor_type(base_type):
         return f"TD{self.block_type.mangle()}"
 
 
-@dataclass(frozen=True)
-class slice_type(base_type): ...
+class slice_type(dtypes.dtype):
+    def __init__(self) -> None:
+        self.name = self._public = "slice_type"
+        self._ir = ""
 
 
 def descriptor_type(block: dtypes.block_type) -> tensor_descriptor_type:
