@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import tegula.language as tl
+from tegula import ir
 from tegula.errors import CompilationError, TegulaError
 from tegula.frontend.frames import capture, plain
 from tegula.frontend.inspection import show
@@ -23,7 +24,7 @@ from tegula.language.constants import base_type, base_value, rebuild_sequence
 from tegula.language.extensions import among_wrapped, call_extension, is_extension
 from tegula.language.groups import type_of_value
 from tegula.language.source import SourceFunction
-from tegula.language.tiles import Composite, describe, static_value, tensor
+from tegula.language.tiles import Composite, constant_dtype, describe, ir_type, static_value, tensor
 from tegula.language.tracing import is_builtin, tracer
 
 _ABSENT = object()
@@ -142,7 +143,15 @@ def _eager(function: Callable[..., Any]) -> Callable[..., tuple[Any, ...]]:
     return lambda *args, **kwargs: tuple(function(*args, **kwargs))
 
 
+def _typed_handle(handle: Any, type: Any) -> tensor:
+    wanted = ir_type(constant_dtype(type, "the type of a tensor"), getattr(type, "shape", ()))
+    if not isinstance(handle, ir.Value) or handle.type != wanted:
+        raise CompilationError(f"tl.tensor needs the `.handle` of a {type}, but found {describe(handle)}")
+    return tensor(handle, type)
+
+
 _PYTHON_BUILTINS: dict[Any, Callable[..., Any]] = {
+    tensor: _typed_handle,
     range: tl.range,
     min: _extreme(min, tl.minimum),
     max: _extreme(max, tl.maximum),

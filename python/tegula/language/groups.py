@@ -16,12 +16,18 @@ from tegula.language.tiles import describe
 from tegula.language.tracing import builtin
 
 
+def _items(given: Iterable[Any], user: str) -> Iterable[Any]:
+    if isinstance(unwrap(given), str) or not isinstance(unwrap(given), Iterable):
+        raise CompilationError(f"{user} needs a list or a tuple, but found {describe(given)}")
+    return given
+
+
 @builtin
 class tuple_type(base_type):
     """The type of a tuple: that of each item, and the `fields` of a named one."""
 
     def __init__(self, types: Iterable[Any], fields: Sequence[str] | None = None) -> None:
-        self.types = list(types)
+        self.types = list(_items(types, "tl.tuple_type"))
         self.fields = fields
 
     @property
@@ -123,10 +129,8 @@ class tuple(builtins.tuple[Any, ...], base_value, metaclass=_StandsFor):
     python_type = builtins.tuple
 
     def __new__(cls, args: Iterable[Any], type: Any = None) -> Any:
-        if isinstance(unwrap(args), str) or not isinstance(unwrap(args), Iterable):
-            raise CompilationError(f"tl.tuple needs a list or a tuple, but found {describe(args)}")
         fields = getattr(type, "fields", None)
-        return super().__new__(_named(builtins.tuple(fields)) if fields else cls, args)
+        return super().__new__(_named(builtins.tuple(fields)) if fields else cls, _items(args, "tl.tuple"))
 
     @property
     def values(self) -> list[Any]:
