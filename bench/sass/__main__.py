@@ -1,7 +1,7 @@
 """Tegula's NVIDIA code beside Triton's, from the same source, arguments and options. No GPU is needed.
 
-The sets are `tuned` (the basic examples), `serving` (examples/serving) and `wide` (what liger-kernel, fla-
-core and Inductor launch). Each cell is ours/Triton's, and is counted in each compiler's own SASS. The
+The sets are `tuned` (the basic examples), `serving` (examples/serving), `wide` (what liger-kernel, fla-core
+and Inductor launch) and `peak` (persistent matmuls and attention, with specialised warps and clusters). Each cell is ours/Triton's, and is counted in each compiler's own SASS. The
 examples also run on the simulator, where their results must agree. Nothing is a timing, except the compile
 time. The worst rows come first. It exits with 1 if a set misses a target.
 """
@@ -12,6 +12,7 @@ import argparse
 import random
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import tegula
@@ -25,6 +26,12 @@ from .cache import PACKAGES, Cache
 from .cases import Case, cases
 from .comparison import compare
 from .launches import Launch
+from .peak import peak_cases, plainer
+
+_SETS = dict.fromkeys(["tuned", "serving", "wide"], ("sm_80", "sm_90")) | {
+    "peak": ("sm_90", "sm_100", "sm_120")
+}
+"""With the chips that each is compared on, unless others are asked for."""
 
 
 def parse() -> argparse.Namespace:
@@ -32,8 +39,8 @@ def parse() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--set", nargs="+", choices=(sets := ["tuned", "serving", "wide"]), default=sets)
-    add("--arch", nargs="+", choices=list(GPUS), default=list(GPUS))
+    add("--set", nargs="+", choices=list(_SETS), default=list(_SETS))
+    add("--arch", nargs="+", choices=list(GPUS))
     add("--only", nargs="+", metavar="WORD", default=[""], help="the launches whose name has one of these")
     add("--sample", type=int, metavar="N", help="only so many of each set, drawn at random")
     add("--seed", type=int, default=0, help="of that draw")
@@ -55,6 +62,8 @@ def chosen(
             found, problems = cache.launches_of(package, arch)
             launches += found
             print(*problems, sep="\n", end="\n" * bool(problems))
+    elif name == "peak":
+        launches = [case.launch() for case in peak_cases(arch).values()]
     else:
         is_serving = name == "serving"
         launches = [
@@ -77,11 +86,26 @@ def dump(folder: Path, launch: Launch, arch: str, sides: dict[str, Build]) -> No
         (folder / f"{stem}.{arch}.{side}.ptx").write_text(build.ptx)
 
 
+def nearest_build(
+    launch: Launch, known: dict[str, Case], arch: str, cache: Cache
+) -> tuple[Build, str] | None:
+    for name in plainer(launch.name):
+        if not (build := next(cache.builds_of([known[name].launch()], arch))).error:
+            # Its results are those of another launch.
+            return replace(
+                build, simulated=build.simulated | {"results": []}
+            ), f"; Triton compiles only {name}"
+    return None
+
+
 def run(given: argparse.Namespace, scratch: Path) -> int:
     cache, examples = Cache(given.cache or scratch), cases()
     print(f"ours/Triton {cache.triton_version}; our ptxas is {toolchain.version('ptxas')}", flush=True)
     sets = {
-        (name, arch): chosen(name, arch, examples, cache, given) for arch in given.arch for name in given.set
+        (name, arch): chosen(name, arch, examples, cache, given)
+        for name in given.set
+        for arch in given.arch or _SETS[name]
+        if name != "peak" or arch in _SETS[name]
     }
     compat.install()
     described, summaries, status = [], [], 0
@@ -89,11 +113,15 @@ def run(given: argparse.Namespace, scratch: Path) -> int:
         tegula.settings.cache_dir = tempfile.mkdtemp(dir=scratch)
         for first in ("add", "matmul 128x128x32"):  # Imports do not count as compile time.
             ours.build(examples[first].launch(), arch, cache.folder)
-        rows = []
+        rows, known = [], peak_cases(arch) if name == "peak" else examples
         for launch, peer in zip(launches, cache.builds_of(launches, arch), strict=True):
             tegula.settings.cache_dir = tempfile.mkdtemp(dir=scratch)
-            own = ours.build(launch, arch, cache.folder, examples.get(launch.name), given.remarks)
+            own = ours.build(launch, arch, cache.folder, known.get(launch.name), given.remarks)
+            note = ""
+            if name == "peak" and peer.error:
+                peer, note = nearest_build(launch, known, arch, cache) or (peer, "")
             rows.append(row := compare(launch, arch, own, peer))
+            row.basis += note
             described.append((row.badness, list(report.describe(row, own, peer, given.remarks))))
             if given.dump:
                 dump(given.dump, launch, arch, {"ours": own, "triton": peer})

@@ -20,6 +20,8 @@ class Gpu(NamedTuple):
 GPUS = {
     "sm_80": Gpu("NVIDIA A100", (8, 0), 108, 164 << 10),
     "sm_90": Gpu("NVIDIA H100", (9, 0), 132, 228 << 10),
+    "sm_100": Gpu("NVIDIA B200", (10, 0), 148, 228 << 10),
+    "sm_120": Gpu("NVIDIA GeForce RTX 5090", (12, 0), 170, 100 << 10),
 }
 
 

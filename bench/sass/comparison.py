@@ -4,6 +4,9 @@ Both sides have the same warps, so the unit is one thread's instructions for one
 the source. Those are the innermost loops with a tensor instruction, or else all innermost ones. A body that
 was unrolled counts by its share. Where a compiler has unrolled the loop wholly, or there is none, the whole
 kernel counts, with any remaining loop times its trips. So does a loop that a compiler made, as for a sort.
+
+Where warps are specialised, the producer's loop does not count. Consumers of different kinds add up, and a warp
+that only issues `tcgen05.mma` for them is left out.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ from .launches import Launch
 from .machine_code import (
     Code,
     Program,
+    Strength,
     copy_stages,
     main_tensor_instruction,
     read_ptx,
@@ -46,7 +50,7 @@ class Side:
     conversions: float
     """`I2F` in the hot loops."""
     seconds: float
-    strength: tuple[bool, int]
+    strength: Strength
     opcodes: Counter[str]
 
 
@@ -118,6 +122,12 @@ def _whole(program: Program, other: Program) -> tuple[Weighted, str]:
     return code, notes
 
 
+def _iteration(program: Program, line: int, unrolled: int) -> tuple[Code, float]:
+    if consumers := program.consumers(line):
+        return [each for body in consumers for each in body], 1
+    return program.body(line), 1 / unrolled
+
+
 def same_work(ours: Program, theirs: Program, ptx: list[Program]) -> tuple[Weighted, Weighted, str]:
     """Each side's code with its weight, and what was counted."""
     if not (lines := _hot_loops(ours, theirs)):
@@ -128,8 +138,8 @@ def same_work(ours: Program, theirs: Program, ptx: list[Program]) -> tuple[Weigh
     for line in lines:
         a, b = unrolling(ours, ptx[0], line), unrolling(theirs, ptx[1], line)
         b *= _unrolled_by_llvm(ours.body(line), theirs.body(line), Fraction(a, b))
-        mine.append((ours.body(line), 1 / a))
-        peers.append((theirs.body(line), 1 / b))
+        mine.append(_iteration(ours, line, a))
+        peers.append(_iteration(theirs, line, b))
         notes.append(f"{line}" + f" (unrolled {a}/{b})" * (a * b > 1))
     return mine, peers, f"loop at {', '.join(notes)}"
 
@@ -140,9 +150,11 @@ def _side(build: Build, program: Program, code: Weighted, lines: list[int], arch
         for each in part:
             opcodes[each.name] += weight
     stages = [copy_stages(program, line) / weight for line, (_, weight) in zip(lines, code, strict=False)]
-    if opcodes["UTMALDG"]:
-        stages.append(build.simulated.get("tma copies", 0) / opcodes["UTMALDG"])
-    strength, tensor = main_tensor_instruction([each for part, _ in code for each in part])
+    loads = opcodes["UTMALDG"] or sum(map(program.tma_loads, lines))
+    if loads:
+        stages.append(build.simulated.get("tma copies", 0) / loads)
+    bodies = map(program.body, lines) if lines else (part for part, _ in code)
+    strength, tensor = main_tensor_instruction([each for body in bodies for each in body])
     return Side(
         instructions=opcodes.total(),
         tensor=tensor,
@@ -176,6 +188,12 @@ def _worse(ours: Side, theirs: Side, does_spill: bool) -> dict[str, float]:
     return {name: factor for name, factor in factors.items() if factor}
 
 
+def _short_of_peak(row: Row) -> dict[str, float]:
+    """These launches are meant to fill a multiprocessor with one block, and may have no instruction more."""
+    kept = {name: factor for name, factor in row.worse.items() if name in ("tensor", "stages", "spills")}
+    return kept | ({"instructions": row.ratio} if row.ratio > 1 else {})
+
+
 def _differ(ours: list[float], theirs: list[float]) -> bool:
     scale = np.abs(np.nan_to_num(theirs, posinf=0, neginf=0)).max()
     return not np.allclose(ours, theirs, rtol=1e-2, atol=1e-2 * scale, equal_nan=True)
@@ -204,6 +222,8 @@ def compare(launch: Launch, arch: str, ours: Build, theirs: Build) -> Row:
         _side(theirs, programs[1], peers, lines, arch),
     )
     row.worse = _worse(row.ours, row.theirs, "spill" in kinds)
+    if launch.name.startswith("peak."):
+        row.worse = _short_of_peak(row)
     if ours.simulated and any(map(_differ, ours.simulated["results"], theirs.simulated["results"])):
         row.worse["results"] = math.inf
     return row

@@ -13,6 +13,8 @@ from .trips import trips_of
 
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@(!?U?P\w+)\s+)?([A-Z][\w.]*)(.*);")
 _PTX_ACCESSES = {"LDG": r"\bld\.\S*global", "STG": r"\bst\.\S*global", "LDGSTS": r"\bcp\.async\.c[ag]"}
+_PTX_DOTS = {"UTCHMMA": r"\btcgen05\.mma", "HGMMA.64x8x16": r"\bwgmma\.mma", "HMMA.16816": r"\bmma\.sync"}
+_TCGEN05_K = {"UTCHMMA": 16, "UTCQMMA": 32, "UTCIMMA": 32, "UTCOMMA": 64}
 _FLOPS = {"FFMA": 2, "FMUL": 1, "FADD": 1, "DFMA": 2, "DMUL": 1, "DADD": 1}
 _ACCESS_BYTES = {"128": 16, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}
 
@@ -30,10 +32,12 @@ class Instruction(NamedTuple):
 
     @property
     def tensor_shape(self) -> tuple[int, int, int] | None:
-        """M, N and K, as one warp's share."""
+        """M, N and K, as one warp's share. `tcgen05.mma` has M and N in a register, so they count as 1."""
         if not self.name.endswith("MMA"):
             return None
-        size = self.opcode.split(".")[1]
+        if self.name in _TCGEN05_K:
+            return 1, 1, _TCGEN05_K[self.name]
+        size = next(part for part in self.opcode.split(".") if part[0].isdigit())
         m, n, k = map(int, size.split("x") if "x" in size else re.fullmatch(r"(16|8)(8)(\d+)", size).groups())
         return (m // 4 if self.name.endswith("GMMA") else m), n, k
 
@@ -47,6 +51,8 @@ class Program(NamedTuple):
     """By the line of each `for` or `while` that is still a loop: its main body, never a remainder."""
     own_loops: dict[range, int | None]
     """Those that the compiler made, as for a sort, with their trips. A rare path has none."""
+    copies: dict[int, list[range]]
+    """By line, every loop that was made of it. Where warps are specialised, each role has its own."""
 
     def executed(self, span: range | None = None) -> Code:
         """With the compiler's own loops written out."""
@@ -61,6 +67,18 @@ class Program(NamedTuple):
 
     def body(self, line: int) -> Code:
         return self.executed(self.loops[line])
+
+    def consumers(self, line: int) -> list[Code]:
+        """The loops that work on tensor memory while another issues the dots, one for each kind of work."""
+        bodies = [self.executed(span) for span in reversed(self.copies[line])]
+        apart = [each for each in bodies if not any(x.tensor_shape for x in each)]
+        touching = [each for each in apart if any(x.name in ("LDTM", "STTM") for x in each)]
+        return list({work_of(each)["functions"]: each for each in touching}.values())
+
+    def tma_loads(self, line: int) -> int:
+        """Those of one iteration, in whichever role issues them."""
+        counts = (sum(x.name == "UTMALDG" for x in self.executed(span)) for span in self.copies[line])
+        return min(filter(None, counts), default=0)
 
 
 def work_of(code: Code) -> Counter[str]:
@@ -82,10 +100,11 @@ def work_of(code: Code) -> Counter[str]:
 
 def _program(instructions: list[Instruction], back_edges: list[range], source: str) -> Program:
     nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, (ast.For, ast.While))]
-    program = Program(instructions, {}, {})
+    program = Program(instructions, {}, {}, {})
 
-    def amount(span: range) -> int:
-        return work_of(instructions[span.start : span.stop]).total()
+    def amount(span: range) -> tuple[int, int]:
+        work = work_of(instructions[span.start : span.stop])
+        return work["multiply-adds"], work.total()
 
     for span in back_edges:
         code = instructions[span.start : span.stop]
@@ -99,6 +118,7 @@ def _program(instructions: list[Instruction], back_edges: list[range], source: s
                 program.own_loops[span] = trips_of(instructions, span)
         else:
             line = closing if closing in headers else min(headers)
+            program.copies.setdefault(line, []).append(span)
             if line not in program.loops or amount(span) > amount(program.loops[line]):
                 program.loops[line] = span
     return program
@@ -140,7 +160,7 @@ def _is_rare(instructions: Code, skipped: range, source: str) -> bool:
 
 
 def read_ptx(ptx: str, source: str) -> Program:
-    """Only its loops, and its accesses to global memory, under their names in SASS."""
+    """Only its loops, its dots and its accesses to global memory, under names that SASS has."""
     own = re.search(r'\.file\s+(\d+)\s+"[^"]*kernel_\w+\.py"', ptx)
     instructions, labels, back_edges, line = [], {}, [], 0
     for text in map(str.strip, ptx.splitlines()):
@@ -149,7 +169,9 @@ def read_ptx(ptx: str, source: str) -> Program:
         elif found := re.match(r"(\$L__BB\w+):", text):
             labels[found[1]] = len(instructions)
         elif ";" in text:
-            names = [name for name, pattern in _PTX_ACCESSES.items() if re.search(pattern, text)]
+            names = [
+                name for name, pattern in (_PTX_ACCESSES | _PTX_DOTS).items() if re.search(pattern, text)
+            ]
             instructions.append(Instruction("", names[0] if names else "other", "", line))
             if (found := re.search(r"\bbra\S*\s+(\$\w+)", text)) and found[1] in labels:
                 back_edges.append(range(labels[found[1]], len(instructions)))
@@ -157,10 +179,12 @@ def read_ptx(ptx: str, source: str) -> Program:
 
 
 def unrolling(sass: Program, ptx: Program, line: int) -> int:
-    """How many iterations of a loop ptxas has made into one. It keeps each access to global memory."""
+    """How many iterations of a loop ptxas has made into one. It keeps each access to global memory, and each dot."""
     if line not in ptx.loops:
         return 1
     after, before = (sum(each.name in _PTX_ACCESSES for each in x.body(line)) for x in (sass, ptx))
+    if not before and any(x.name.endswith("GMMA") or x.name in _TCGEN05_K for x in ptx.body(line)):
+        after, before = (sum(bool(each.tensor_shape) for each in x.body(line)) for x in (sass, ptx))
     return max(1, round(after / before)) if before else 1
 
 
@@ -186,10 +210,16 @@ def copy_stages(program: Program, line: int) -> float:
     return most / groups
 
 
-def main_tensor_instruction(code: Code) -> tuple[tuple[bool, int], str]:
-    """Of those that do most of the multiply-adds: whether four warps share it, its K, and its name."""
-    shares: Counter[tuple[tuple[bool, int], str]] = Counter()
+Strength = tuple[bool, int, int]
+"""Whether warps share an instruction, its K, and whether it spans two blocks or applies scales."""
+
+
+def main_tensor_instruction(code: Code) -> tuple[Strength, str]:
+    """Of those that do most of the multiply-adds: its strength and its name."""
+    shares: Counter[tuple[Strength, str]] = Counter()
     for each in code:
         if shape := each.tensor_shape:
-            shares[(each.name.endswith("GMMA"), shape[2]), f"{each.name}.k{shape[2]}"] += math.prod(shape)
-    return max(shares, key=lambda kind: (shares[kind], kind), default=((False, 0), "-"))
+            extras = [part for part in each.opcode.split(".") if part in ("2CTA", "SF")]
+            strength = each.name.endswith("GMMA") or each.name in _TCGEN05_K, shape[2], len(extras)
+            shares[strength, ".".join([each.name, *extras, f"k{shape[2]}"])] += math.prod(shape)
+    return max(shares, key=lambda kind: (shares[kind], kind), default=((False, 0, 0), "-"))

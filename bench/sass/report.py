@@ -10,7 +10,12 @@ from .builds import Build
 from .comparison import Row
 
 _CELLS = "instructions", "tensor", "stages", "spills", "registers", "blocks", "shared", "barriers"
-_TARGETS = {"tuned": (0, 1.0, 1.0), "serving": (0, 0.80, 1.0), "wide": (0.02, 0.90, 0.4)}
+_TARGETS = {
+    "tuned": (0, 1.0, 1.0),
+    "peak": (0, 1.0, 1.0),
+    "serving": (0, 0.80, 1.0),
+    "wide": (0.02, 0.90, 0.4),
+}
 """The most that each may be: the share of worse rows, the mean of instructions, and that of compile time."""
 _INTEGER_WEIGHTS = "serving.w4", "serving.w8", "serving.gemv8"
 

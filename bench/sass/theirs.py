@@ -21,6 +21,7 @@ from . import builds
 from .absent_gpu import describe_to_triton
 from .cases import Case, cases
 from .launches import Launch, prepared, write
+from .peak import peak_cases
 
 sys.path.append(str(Path(__file__).parents[2] / "test"))
 from sim import device, peers
@@ -73,7 +74,7 @@ def _simulate(case: Case, compiled: Any, arch: str) -> dict[str, Any]:
 
 def main() -> None:
     work = json.load(sys.stdin)
-    arch, cache, known = work["arch"], Path(work["cache"]), cases()
+    arch, cache, known = work["arch"], Path(work["cache"]), cases() | peak_cases(work["arch"])
     os.environ["TRITON_DEFAULT_FP_FUSION"] = "1"  # As Tegula does.
     describe_to_triton(arch)
     sim.activate(arch)
