@@ -1,9 +1,10 @@
 """Tegula's NVIDIA code beside Triton's, from the same source, arguments and options. No GPU is needed.
 
 The sets are `tuned` (the basic examples), `serving` (examples/serving), `wide` (what liger-kernel, fla-core
-and Inductor launch) and `peak` (persistent matmuls and attention, with specialised warps and clusters). Each cell is ours/Triton's, and is counted in each compiler's own SASS. The
-examples also run on the simulator, where their results must agree. Nothing is a timing, except the compile
-time. The worst rows come first. It exits with 1 if a set misses a target.
+and Inductor launch) and `peak` (persistent matmuls and attention, with specialised warps and clusters).
+Each cell is ours/Triton's, and is counted in each compiler's own SASS. The examples also run on the
+simulator, where their results must agree. Nothing is a timing, except the compile time.
+The worst rows come first. It exits with 1 if a set misses a target.
 """
 
 from __future__ import annotations

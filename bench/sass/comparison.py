@@ -5,8 +5,8 @@ the source. Those are the innermost loops with a tensor instruction, or else all
 was unrolled counts by its share. Where a compiler has unrolled the loop wholly, or there is none, the whole
 kernel counts, with any remaining loop times its trips. So does a loop that a compiler made, as for a sort.
 
-Where warps are specialised, the producer's loop does not count. Consumers of different kinds add up, and a warp
-that only issues `tcgen05.mma` for them is left out.
+Where warps are specialised, the producer's loop does not count. Consumers of different kinds add up, and
+a warp that only issues `tcgen05.mma` for them is left out.
 """
 
 from __future__ import annotations

@@ -179,7 +179,7 @@ def read_ptx(ptx: str, source: str) -> Program:
 
 
 def unrolling(sass: Program, ptx: Program, line: int) -> int:
-    """How many iterations of a loop ptxas has made into one. It keeps each access to global memory, and each dot."""
+    """How many iterations of a loop ptxas has made into one. It keeps each global access and each dot."""
     if line not in ptx.loops:
         return 1
     after, before = (sum(each.name in _PTX_ACCESSES for each in x.body(line)) for x in (sass, ptx))
