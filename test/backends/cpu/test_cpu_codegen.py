@@ -254,3 +254,65 @@ def test_a_constant_mask_under_a_mask_of_rows_reads_nothing_else(level, dtype, c
     expected[1:5, :12] = np.pad(x[1:4, :24], [(1, 0), (6, 12)])[:, column + 6 : column + 18]
     shift_rows[(1,)](x[1:], column)
     np.testing.assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "columns", "depth", "transposed"),
+    [
+        (np.float32, 1, 70, 48, False),
+        (np.float32, 2, 6, 32, True),
+        (ml_dtypes.bfloat16, 4, 20, 64, True),
+        (np.int8, 3, 5, 16, True),
+        (np.float64, 2, 1, 7, False),
+    ],
+)
+def test_a_dot_of_a_few_rows_reads_b_where_it_lies(level, rng, dtype, rows, columns, depth, transposed):
+    @tegula.jit
+    def kernel(a, b, out, live, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, T: tl.constexpr):
+        batch, m, n, k = tl.arange(0, 2)[:, None, None], tl.arange(0, M), tl.arange(0, N), tl.arange(0, K)
+        left = tl.load(a + batch * M * K + m[:, None] * K + k)
+        at = n * K + k[:, None] if T else k[:, None] * live + n
+        right = tl.load(b + batch * K * live + at, n < live)
+        cells = out + batch * M * N + m[:, None] * N + n
+        tl.store(cells, tl.dot(left, right, tl.load(cells), out_dtype=out.dtype.element_ty))
+
+    total = {np.int8: np.int32, np.float64: np.float64}.get(dtype, np.float32)
+    for live in columns, columns // 2 + 1:
+        a, b = (rng.integers(-4, 5, (2, *shape)) for shape in ((rows, depth), (depth, live)))
+        out = rng.integers(-9, 9, (2, rows, columns)).astype(total)
+        expected = out + np.pad(a @ b, [(0, 0), (0, 0), (0, columns - live)])
+        stored = fenced((b.transpose(0, 2, 1) if transposed else b).astype(dtype, order="C"))
+        kernel[(1,)](fenced(a.astype(dtype)), stored, out, live, rows, columns, depth, transposed)
+        np.testing.assert_array_equal(out, expected)
+
+
+def test_a_dot_of_a_few_rows_may_multiply_its_own_accumulator(rng):
+    @tegula.jit
+    def kernel(a, x):
+        at = tl.arange(0, 4)
+        cells = at[:, None] * 4 + at
+        acc = tl.load(x + cells)
+        for _ in range(2):
+            acc = tl.dot(tl.load(a + cells), acc, acc)
+        tl.store(x + cells, acc)
+
+    a, x = rng.integers(-3, 3, (2, 4, 4)).astype(np.float32)
+    expected = (a + np.eye(4)) @ (a + np.eye(4)) @ x
+    kernel[(1,)](a, x)
+    np.testing.assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_prefetching_follows_a_table_and_stays_inside_it(count):
+    @tegula.jit
+    def kernel(x, order, table, out, count):
+        total = 0.0
+        for i in range(count):
+            total += tl.sum(tl.load(x + tl.load(table + tl.load(order + i) - 1) * 256 + tl.arange(0, 256)))
+        tl.store(out, total)
+
+    x, out = np.arange(5, dtype=np.float32).repeat(256), np.zeros(1, np.float32)
+    order, table = np.arange(1, count + 1, dtype=np.int32), np.array([4, 0, 3, 3, 1], np.int32)
+    compiled = kernel[(1,)](x, fenced(order), fenced(table, at_end=False), out, count)
+    assert out[0] == 256 * table[:count].sum()
+    assert count == 1 or "llvm.prefetch" in compiled.asm["llvm"]

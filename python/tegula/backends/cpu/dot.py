@@ -7,6 +7,7 @@ and needs no packing.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from tegula.backends.cpu.moves import Conversion, fill, in_memory, source_load, 
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.prefetch import Footprint
 from tegula.backends.cpu.scratch import Held
+from tegula.backends.cpu.thin_dot import ThinDot, is_thin
 from tegula.errors import CompilationError
 
 _LEAD_MULTIPLIES = 48 << 10  # About 400 ns of work, which hides a read from DRAM.
@@ -50,9 +52,25 @@ def lower_dot(kernel: KernelState, op: ir.DotOp) -> None:
         raise CompilationError(
             f"{file}:{line}: a dot on the CPU accumulates in 32 or 64 bits, not in {total}"
         )
+    if is_thin(kernel, op):
+        _lower_thin(kernel, op)
+        return
     dot = _DotLowering(kernel, op)
     kernel.code.repeat(0, dot.matrices, 1, lambda batch, _: dot.multiply(batch))
     kernel.held[op.result] = dot.result
+
+
+def _lower_thin(kernel: KernelState, op: ir.DotOp) -> None:
+    total, rank = ir.element_of(op.result), len(ir.shape_of(op.a))
+    arithmetic = microkernel.Arithmetic(total, total, "")
+    convert_a = _conversion(kernel, ir.element_of(op.a), op.a_unsigned, arithmetic)
+    convert_b = _conversion(kernel, ir.element_of(op.b), op.b_unsigned, arithmetic)
+    rows, strides = in_memory(kernel, op.a, rank - 1, total, convert_a)
+    result = _accumulator(kernel, op, read_meanwhile=[op.b])
+    if kernel.held.get(op.accumulator) != result:
+        fill(kernel, result, op.accumulator)
+    ThinDot(kernel, op, rows, strides, convert_b, result).emit()
+    kernel.held[op.result] = result
 
 
 class _DotLowering:
@@ -192,11 +210,12 @@ def _conversion(
     return lambda value: kernel.code.resize(value, arithmetic.operand, signed=not is_unsigned)
 
 
-def _accumulator(kernel: KernelState, op: ir.DotOp) -> Held:
+def _accumulator(kernel: KernelState, op: ir.DotOp, read_meanwhile: Sequence[ir.Value] = ()) -> Held:
     """Where the result goes: over a tile that the start is computed from, if that dies here."""
     plan, result = kernel.plan, op.result
     reads = [(tile, aligned) for tile, aligned in kernel.fused_tree([op.accumulator]) if tile in kernel.held]
     busy = {kernel.held[tile].allocation for tile, aligned in reads if not aligned}
+    busy |= {kernel.held[x].allocation for x, _ in kernel.fused_tree(read_meanwhile) if x in kernel.held}
     if held_a := kernel.held.get(op.a):
         busy.add(held_a.allocation)
     for tile, _ in reads:

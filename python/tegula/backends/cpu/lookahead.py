@@ -1,7 +1,8 @@
 """Where the loads of the next iteration, or the next program, will read.
 
 A program alternates between waiting for memory and computing. Prefetching the next tile during the
-computing overlaps the two. A prefetch never faults, so a wrong guess past an edge costs nothing.
+computing overlaps the two. A loop that follows a table of blocks reads its entries early for this.
+A prefetch never faults, so a wrong guess past an edge costs nothing.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ def look_ahead(
     kernel: KernelState, holder: ir.FuncOp | ir.ForOp, next_program: list[ir.Value] | None = None
 ) -> Prefetcher:
     """At the start of the kernel's body (with `next_program`) or of a loop's."""
-    block, present = holder.body, ScalarsAhead(kernel, kernel.scalars.get)
+    block, goes_on = holder.body, _has_next_iteration(kernel, holder)
+    present = ScalarsAhead(kernel, kernel.scalars.get, None if goes_on is None else True)
 
     def advanced(value: ir.Value) -> ir.Value | None:
         is_local = ir.block_of(value) == block
@@ -37,7 +39,7 @@ def look_ahead(
             return kernel.code.add(kernel.scalars[value], kernel.scalars[holder.step])
         return present[holder.end.values[holder.carried.index(value)]]
 
-    coming = ScalarsAhead(kernel, advanced)
+    coming = ScalarsAhead(kernel, advanced, goes_on)
     coming.kernel.program = next_program or kernel.program
     footprints = {}
     for op in ir.operations_of(block):
@@ -51,6 +53,18 @@ def look_ahead(
             except Unpredictable:
                 continue
     return Prefetcher(kernel.code, block, footprints)
+
+
+def _has_next_iteration(kernel: KernelState, holder: ir.FuncOp | ir.ForOp) -> ir.Value | None:
+    """Only for a loop whose scalar loads may be made early: nothing in it writes, waits or stops it."""
+    if isinstance(holder, ir.FuncOp) or not all(map(_only_reads, ir.walk(holder))):
+        return None
+    index, step, upper = (kernel.scalars[x] for x in (holder.index, holder.step, holder.upper))
+    return kernel.code.test("ult", step, kernel.code.sub(upper, index))  # The next index could overflow.
+
+
+def _only_reads(op: ir.Operation) -> bool:
+    return not op.is_volatile if isinstance(op, ir.LoadOp) else isinstance(op, (ir.Pure, ir.ForOp, ir.IfOp))
 
 
 def _is_worth_fetching(kernel: KernelState, op: ir.PlainAccess) -> bool:

@@ -123,7 +123,7 @@ def _multiply(
         for row in rows:
             left = code.splat(code.load(code.pointer(along, row), arithmetic.word), lanes)
             updated += [
-                _accumulate(code, arithmetic, next(remaining), left, column, lanes) for column in right
+                accumulate(code, arithmetic, next(remaining), left, column, lanes) for column in right
             ]
         return updated
 
@@ -156,7 +156,7 @@ def _multiply(
         code.store(pointer, total, mask)
 
 
-def _accumulate(
+def accumulate(
     code: CpuBuilder, arithmetic: Arithmetic, total: ir.Value, a: ir.Value, b: ir.Value, lanes: int
 ) -> ir.Value:
     if arithmetic.pairs:
