@@ -87,3 +87,9 @@ def test_inductor(aliased_checks, python):
 def test_inductor_on_the_simulator(aliased_checks):
     chosen = "-k", "embedding or index_add or triton_op"
     aliased_checks(sys.executable, "check_inductor.py", *chosen, TEGULA_TARGET="sim:sm_90")
+
+
+def test_inductors_templates(aliased_checks):
+    """`make test-libraries` runs them all, and on the simulator too."""
+    chosen = "-k", "addmm or score_and_mask"
+    aliased_checks(sys.executable, "check_templates.py", *chosen, TORCHINDUCTOR_COMPILE_THREADS="1")

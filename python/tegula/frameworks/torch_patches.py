@@ -3,6 +3,9 @@
 `import tegula` does not import PyTorch. A patch is applied when its module is imported, or at once if it
 already is. They are written for the releases in `SUPPORTED`. With any other, no launch enters a graph.
 
+While Inductor works on host tensors, `torch/inductor` also replaces the lowerings of convolutions and
+`flex_attention`, and the class of its kernels. Each says there why.
+
 A warm launch also calls `torch._C._increment_version` (`arguments/writes.py`) and ATen's `is_neg`
 (`arguments/dispatch.py`), whose public forms would slow it by half.
 """
@@ -15,7 +18,7 @@ import sys
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tegula.runtime import KernelInterface, interception
@@ -210,13 +213,109 @@ def _copy_offset_inputs_plainly(module: Any) -> None:
     module._generate_new_op_kwargs_from_bases = generate
 
 
+def variant_of(function: Any, constants: Mapping[Any, Any] | None = None, **names: Any) -> Any:
+    """A copy of one of PyTorch's functions, with some of its literals and global names replaced."""
+    code, constants = function.__code__, constants or {}
+    code = code.replace(co_consts=tuple(constants.get(each, each) for each in code.co_consts))
+    scope = function.__globals__ | names if names else function.__globals__
+    return types.FunctionType(code, scope, function.__name__, function.__defaults__)
+
+
+def without_cpu_case(function: Any) -> Any:
+    """The variant that takes host tensors as it does a GPU's."""
+    return variant_of(function, {"cpu": "no device"})
+
+
+def _has_alias() -> bool:
+    return "tegula.compat" in sys.modules and sys.modules["tegula.compat"].is_installed()
+
+
+_has_alias._dynamo_marked_constant = True  # type: ignore[attr-defined]  # As `assume_constant_result` does.
+
+
+def _writes_host_kernels() -> bool:
+    return _has_alias() and sys.modules["torch._inductor.config"].cpu_backend == "triton"
+
+
+def _lower_for_host_tensors(graph: Any) -> None:
+    """Through the alias alone, Inductor calls nothing of ours before it has chosen its templates."""
+    original = graph.GraphLowering.run
+
+    @functools.wraps(original)
+    def run(self: Any, *args: Any) -> Any:
+        if not _writes_host_kernels():
+            return original(self, *args)
+        with _ours("frameworks.torch.inductor.lowerings").in_use(self):
+            return original(self, *args)
+
+    graph.GraphLowering.run = run
+
+
+def _key_graphs_by_target(cache: Any) -> None:
+    """Without a GPU, the key of a compiled graph says nothing of who chose its tiles, or for which target."""
+    original = cache.FxGraphHashDetails.__init__
+
+    @functools.wraps(original)
+    def describe(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if _writes_host_kernels():
+            self.tegula = _ours("frameworks.torch.inductor.lowerings").cache_key()
+
+    cache.FxGraphHashDetails.__init__ = describe
+
+
+def _train_attention_on_host(attention: Any) -> None:
+    """`flex_attention` refuses gradients and row maxima of host tensors, as the C++ template has none."""
+
+    def replace(name: str) -> None:
+        original = getattr(attention, name)
+        anywhere = without_cpu_case(original)
+
+        def either(*args: Any) -> Any:
+            return anywhere(*args) if _has_alias() else original(*args)
+
+        setattr(attention, name, either)
+
+    replace("_validate_device")
+    replace("_apply_kernel_options")
+
+
+def used_results() -> set[int]:
+    """Of the operator that Inductor is lowering."""
+    node = sys.modules["torch._inductor.virtualized"].V.graph.current_node
+    return {user.args[1] for user in node.users if user.users}
+
+
+def _ask_only_for_used_statistics(attention: Any) -> None:
+    """After the patch above, the C++ template would refuse every call outside `no_grad`."""
+    original = attention.lower_cpu
+
+    @functools.wraps(original)
+    def lower_cpu(query: Any, key: Any, value: Any, score: Any, mask: Any, scale: Any, *rest: Any) -> Any:
+        options, *captured = rest
+        if _has_alias():
+            if used_results() - {0}:
+                raise NotImplementedError(
+                    "Inductor's C++ has neither gradients nor row statistics of flex_attention. Compile with "
+                    'backend="tegula"'
+                )
+            options = {**options, "OUTPUT_LOGSUMEXP": False}
+        return original(query, key, value, score, mask, scale, options, *captured)
+
+    attention.lower_cpu = lower_cpu
+
+
 PATCHES: dict[str, Callable[[Any], None]] = {
     "torch._dynamo.variables.builder": _recognise_kernels,
     "torch._functorch._aot_autograd.autograd_cache": _keep_hidden_launches_uncached,
     "torch._higher_order_ops.auto_functionalize": _copy_offset_inputs_plainly,
+    "torch._inductor.codecache": _key_graphs_by_target,
+    "torch._inductor.graph": _lower_for_host_tensors,
     "torch._inductor.ir": _read_before_writes,
+    "torch._inductor.kernel.flex.flex_attention": _ask_only_for_used_statistics,
     "torch._library.triton": _accept_kernels,
     "torch._subclasses.functional_tensor": _remember_bases,
+    "torch.nn.attention.flex_attention": _train_attention_on_host,
 }
 
 
@@ -229,8 +328,22 @@ def _patch(module: types.ModuleType) -> None:
         warnings.warn(f"{problem}, where {error}. Do not launch under torch.compile", stacklevel=2)
 
 
+_waiting: set[str] = set()
+"""Modules that were imported before Tegula. One may be half done, if it is what imported `triton`."""
+
+
+def _patch_finished_modules() -> None:
+    for name in list(_waiting):
+        module = sys.modules.get(name)
+        if name in _waiting and module is not None and not getattr(module.__spec__, "_initializing", False):
+            _waiting.discard(name)
+            _patch(module)
+
+
 class _PatchOnImport:
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
+        if _waiting:
+            _patch_finished_modules()
         if name not in PATCHES:
             return None
         finders = (finder for finder in sys.meta_path if finder is not self)
@@ -249,5 +362,5 @@ class _PatchOnImport:
 
 def apply() -> None:
     sys.meta_path.insert(0, _PatchOnImport())
-    for name in PATCHES.keys() & sys.modules.keys():
-        _patch(sys.modules[name])
+    _waiting.update(PATCHES.keys() & sys.modules.keys())
+    _patch_finished_modules()

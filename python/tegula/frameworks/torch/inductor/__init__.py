@@ -16,8 +16,6 @@ _OPTIONS = {
     "cpu_backend": "triton",
     # That launcher loads Triton's cubins itself, and passes them Triton's hidden arguments.
     "use_static_cuda_launcher": False,
-    # The default adds C++ templates, which Inductor cannot mix with these kernels.
-    "max_autotune_gemm_backends": "ATEN,TRITON",
 }
 
 
@@ -36,7 +34,7 @@ def compile_graph(
         )
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    from tegula.frameworks.torch import cpu_kernels
+    from tegula.frameworks.torch.inductor import cpu_kernels
 
     # Inductor's own wrapper expands the mode and checks the options.
     asked = torch._TorchCompileInductorWrapper(mode, options, dynamic=None).config

@@ -17,6 +17,8 @@ from torch._inductor.codegen.triton import FixedTritonConfig, TritonKernel, Trit
 from torch._inductor.ir import NonOwningLayout
 from torch._inductor.virtualized import V
 
+from tegula.frameworks.torch.inductor.tiles import hint, is_static
+
 OPTIONS = {
     # An axis for each dimension, where the default is a flat index that is taken apart by division.
     "triton.prefer_nd_tiling": True,
@@ -57,8 +59,8 @@ class CpuKernel(TritonKernel):
 
     def _block(self, size: sympy.Expr, most: int) -> int:
         """A block of up to `most` elements, which divides a known `size` where that costs little."""
-        most, count = max(most, 1), _hint(size)
-        if self._any_size and _is_static(size):
+        most, count = max(most, 1), hint(size)
+        if self._any_size and is_static(size):
             if count <= most:
                 return max(count, 1)
             step = _VECTOR if most >= 4 * _VECTOR else 1
@@ -88,7 +90,7 @@ class CpuKernel(TritonKernel):
         length = sympy.Mul(*map(tiling.get, reduced))
         *across, along = _accesses(features, [*kept.values(), length])
         strided, column = min(zip((each.strided for each in across), kept, strict=True))
-        by_rows = along.strided <= strided or _hint(features.numel) == 1
+        by_rows = along.strided <= strided or hint(features.numel) == 1
         whole_rows = kwargs.get("override_persistent_reduction")
         if whole_rows is None:
             longest = _LONGEST_HELD_ROW if by_rows else _VECTOR
@@ -106,8 +108,8 @@ class CpuKernel(TritonKernel):
         return blocks, whole_rows
 
     def _get_persistent_RBLOCK(self, rnumel: sympy.Expr) -> int:
-        if self._is_ours and self._any_size and _is_static(rnumel):
-            return max(_hint(rnumel), 1)
+        if self._is_ours and self._any_size and is_static(rnumel):
+            return max(hint(rnumel), 1)
         return int(super()._get_persistent_RBLOCK(rnumel))
 
     def codegen_kernel(self, *args: Any, **kwargs: Any) -> str:
@@ -137,14 +139,6 @@ def in_use() -> Iterator[None]:
         yield
     finally:
         TritonScheduling.kernel_type = usual
-
-
-def _is_static(size: sympy.Expr) -> bool:
-    return bool(sympy.sympify(V.graph.sizevars.simplify(size)).is_Integer)
-
-
-def _hint(size: sympy.Expr) -> int:
-    return int(V.graph.sizevars.optimization_hint(size))
 
 
 class _Accesses(NamedTuple):
