@@ -152,3 +152,21 @@ def test_a_view_that_tma_is_known_to_refuse(target, rng, columns, stride):
     expected = np.where(inside, block, base), np.where(inside, base, 0)
     constant_view_kernel[(1,)](base, block, columns, stride)
     np.testing.assert_array_equal((base, block), expected)
+
+
+@tegula.jit
+def copy_counted(x, out, seen, sizes):
+    rows, columns = tl.load(sizes), tl.load(sizes + 1) * 8
+    block = tl.make_tensor_descriptor(x, [rows, columns], [16, 1], [8, 16]).load([0, 0])
+    tl.store(seen + tl.arange(0, 8)[:, None] * 16 + tl.arange(0, 16)[None, :], block)
+    tl.make_tensor_descriptor(out, [rows, columns], [16, 1], [8, 16]).store([0, 0], block + 1)
+
+
+@pytest.mark.parametrize("sizes", [(0, 2), (3, 0), (-5, 2), (1, -1), (0, 0), (1, 1), (8, 2)])
+def test_sizes_that_are_loaded_and_may_leave_a_view_empty(target, sizes):
+    x = np.arange(1, 129, dtype=np.float32).reshape(8, 16)
+    out, seen = np.full((2, 8, 16), -1, np.float32)
+    copy_counted[(1,)](x, out, seen, np.array(sizes, np.int32))
+    inside = (np.arange(8)[:, None] < sizes[0]) & (np.arange(16) < 8 * sizes[1])
+    np.testing.assert_array_equal(seen, np.where(inside, x, 0))
+    np.testing.assert_array_equal(out, np.where(inside, x + 1, -1))

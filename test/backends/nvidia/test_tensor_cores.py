@@ -81,6 +81,13 @@ def test_warps_stages_and_orders(arch, rng, warps, stages, orders):
         assert counts.wgmma_groups_in_flight == min(stages, 2)
 
 
+@pytest.mark.parametrize("orders", ["CC", "FF"])
+@pytest.mark.parametrize(("columns", "warps"), [(32, 8), (64, 8), (64, 16), (48, 8)])
+def test_groups_of_warps_that_share_a_panel_of_columns(arch, rng, orders, columns, warps):
+    ptx, _ = check(rng, (64, 80, 80), (64, columns, 32), orders=orders, num_warps=warps)
+    assert ("wgmma" in ptx) == (arch == "sm_90")
+
+
 @pytest.mark.parametrize("block", [(48, 80, 96), (96, 48, 80), (80, 96, 48), (5, 3, 7), (24, 4, 20)])
 def test_tiles_that_are_not_powers_of_two(arch, rng, block):
     check(rng, (112, 112, 176), block)

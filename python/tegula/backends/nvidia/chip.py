@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,8 @@ ADDS_IN_FP32 = "tilegpu.adds_in_fp32"
 """Each `mma.sync` starts from zero, and is then added to the accumulator."""
 K_RANGE = "tilegpu.k_range"
 """The start and the end of the part of its operands that a `wgmma` multiplies."""
+UNIFORM = "tilegpu.uniform"
+"""A loaded scalar is passed through a shuffle, by which ptxas knows that all lanes have the same."""
 MMA_GROUPS = "tilegpu.mma_groups"
 """On the two mbarriers that tell when a group of `tc_mma`s has ended."""
 
@@ -60,12 +63,15 @@ class NvidiaChip(Chip):
         return TMEM_COLUMNS * self.architecture.has_tcgen05
 
     def consumer_warps(self, dots: Sequence[ir.DotLike], num_warps: int) -> int:
-        """Two groups in place of one, where each gets whole `wgmma`s, or one could not hold a result."""
+        """Two groups for one, where each gets whole `wgmma`s, or one could not hold a loop's results."""
         shapes = [positions(ir.shape_of(dot.result)).padded_shape for dot in dots]
         if num_warps != self.group_warps or not shapes or any(len(shape) != 2 for shape in shapes):
             return num_warps
         is_tall = self.architecture.has_wgmma and all(rows >= 128 for rows, _ in shapes)
-        is_large = any(rows * columns > 128 * 128 for rows, columns in shapes)
+        held = Counter[ir.Operation]()
+        for dot, (rows, columns) in zip(dots, shapes, strict=True):
+            held[dot.parent] += rows * columns
+        is_large = max(held.values()) > 128 * 128
         return 2 * num_warps if is_tall or is_large else num_warps
 
     def tmem_layout(self, shape: Shape, size: int, num_warps: int) -> RegisterLayout:

@@ -8,6 +8,7 @@ from tegula.backends.gpu.layouts.encoding import contents_of
 from tegula.backends.gpu.layouts.linear import RegisterLayout
 from tegula.backends.gpu.marks import VECTOR
 from tegula.backends.gpu.passes.rewriting import is_volatile
+from tegula.backends.nvidia.chip import UNIFORM
 from tegula.backends.nvidia.lowering.emitter import Reg, operand_list
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile, split_address, type_of
 from tegula.backends.nvidia.lowering.scalars import word_form
@@ -58,6 +59,8 @@ def _load(kernel: GpuKernel, op: ir.LoadOp) -> Tile:
             loaded = kernel.guarded(key[1], f"{opcode}, {address};", words, base, otherwise=fill)
             done[key] = code.from_words(loaded, type, len(vector))
         result.update(zip((first | i for i in vector), done[key], strict=True))
+    if UNIFORM in op.attributes:
+        return {0: code.shuffle("idx", result[0], code.constant(0))}
     return result
 
 

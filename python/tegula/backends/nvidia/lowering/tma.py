@@ -11,13 +11,15 @@ from tegula.backends.nvidia.lowering.emitter import Reg, operand_list
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile
 from tegula.backends.nvidia.lowering.mbarriers import issue_each
 from tegula.backends.nvidia.lowering.tensor_maps import box_of
-from tegula.backends.nvidia.lowering.view_copies import MappedView, ViewBlock, tests_on
-from tegula.backends.nvidia.passes.use_tma import Need
+from tegula.backends.nvidia.lowering.view_copies import MappedView, ViewBlock
+from tegula.backends.nvidia.passes.use_tma import Need, tests_on
 from tegula.backends.nvidia.swizzles import row_width
 
 # The values of two fields, from the PTX ISA's "tensormap.replace".
 _ELEMENT_CODES = {"i16": 1, "i32": 2, "i64": 4, "f16": 6, "f32": 7, "f64": 9, "bf16": 10}
 _SWIZZLE_CODES = {0: 0, 32: 1, 64: 2, 128: 3}
+_BEYOND_ONE = 256
+"""A coordinate that is aligned for every element type, and outside an axis of size one."""
 
 
 def _tensor_map(kernel: GpuKernel, op: ir.TensorMapOp) -> Tile:
@@ -36,6 +38,10 @@ def _tensor_map(kernel: GpuKernel, op: ir.TensorMapOp) -> Tile:
     draft = kernel.scalar(op.draft)
     code.branch(builds, lambda: _build_map(kernel, op, draft, address))
     return {0: address}
+
+
+def _is_empty(kernel: GpuKernel, size: Reg) -> Reg:
+    return kernel.code.compare("slt", size, 1)
 
 
 def _build_map(kernel: GpuKernel, op: ir.TensorMapOp, draft: Reg, address: Reg) -> None:
@@ -63,7 +69,12 @@ def _build_map(kernel: GpuKernel, op: ir.TensorMapOp, draft: Reg, address: Reg) 
     put("rank", rank - 1)
     for axis in range(rank):
         put("box_dim", known["box"][-1 - axis], axis)
-        put("global_dim", code.resize(kernel.scalar(view.sizes[-1 - axis]), "i32"), axis)
+        extent = kernel.scalar(view.sizes[-1 - axis])
+        put(
+            "global_dim",
+            code.resize(code.select(_is_empty(kernel, extent), code.constant(1, extent.type), extent), "i32"),
+            axis,
+        )
         put("element_stride", 1, axis)
         if axis:
             put("global_stride", code.mul(kernel.scalar(view.strides[-1 - axis]), size), axis - 1)
@@ -86,7 +97,14 @@ def _build_map(kernel: GpuKernel, op: ir.TensorMapOp, draft: Reg, address: Reg) 
 def _boxes(kernel: GpuKernel, op: ir.TMAAccess) -> Iterator[list[Reg]]:
     """For each panel of a buffer: its address, then its coordinates from the innermost axis."""
     element, memory = contents_of(op.buffer)
-    size, (*outer, inner) = ir.size_of(element), map(kernel.scalar, op.offsets)
+    code, size, offsets = kernel.code, ir.size_of(element), [*map(kernel.scalar, op.offsets)]
+    if Need.FILLED in tests_on(op):
+        empty = (_is_empty(kernel, kernel.scalar(each)) for each in op.tensor_map.maker.sizes)
+        offsets = [
+            code.select(is_empty, code.constant(_BEYOND_ONE), at)
+            for is_empty, at in zip(empty, offsets, strict=True)
+        ]
+    *outer, inner = offsets
     for column in range(0, memory.shape[-1], row_width(memory.shape, size, -1) // size):
         address = kernel.code.add(kernel.scalar(op.buffer), memory.offset(column) * size)
         yield [address, kernel.code.add(inner, column), *reversed(outer)]

@@ -11,15 +11,10 @@ from collections.abc import Callable, Iterable
 from tegula import ir
 from tegula.backends.gpu.layouts.encoding import contents_of
 from tegula.backends.gpu.layouts.linear import positions
-from tegula.backends.gpu.marks import TESTS
 from tegula.backends.nvidia.architectures import MOST_ELEMENTS, PIECE_BYTES, STRIDE_LIMIT
 from tegula.backends.nvidia.lowering.emitter import Reg
 from tegula.backends.nvidia.lowering.kernel import GpuKernel
-from tegula.backends.nvidia.passes.use_tma import Need
-
-
-def tests_on(op: ir.Operation) -> Need:
-    return Need(ir.attribute_of(op, TESTS, 0))
+from tegula.backends.nvidia.passes.use_tma import Need, tests_on
 
 
 class MappedView:

@@ -15,6 +15,7 @@ from tegula.backends.gpu.passes.staging import stage_plain_dots
 from tegula.backends.gpu.passes.unroll_sorts import unroll_sorts
 from tegula.backends.nvidia.passes.alternate_groups import alternate_groups
 from tegula.backends.nvidia.passes.await_mmas import await_mmas
+from tegula.backends.nvidia.passes.broadcast_scalars import broadcast_scalars
 from tegula.backends.nvidia.passes.complete_tma import complete_tma
 from tegula.backends.nvidia.passes.orient_dots import orient_dots
 from tegula.backends.nvidia.passes.prefetch_fragments import prefetch_fragments
@@ -58,6 +59,7 @@ to_tilegpu = Pipeline(
     Pass(assign_layouts, "After pipelining, so that all that runs ahead is laid out for its copy."),
     Pass(expand_exchanges, "The layouts decide what leaves its warp."),
     Pass(complete_tma, "Once no pass moves or folds a TMA operation."),
+    Pass(broadcast_scalars),
     Pass(reserve_tensor_memory),
     Pass(allocate_shared),
     Pass(await_mmas, "After allocation, which decides what overlaps."),

@@ -13,13 +13,13 @@ from __future__ import annotations
 from tegula import ir
 from tegula.backends.gpu.marks import TESTS
 from tegula.backends.nvidia.architectures import TENSOR_MAP_BYTES
-from tegula.backends.nvidia.passes.use_tma import host_operands
+from tegula.backends.nvidia.passes.use_tma import Need, host_operands, tests_on
 
 
 def complete_tma(module: ir.Module) -> None:
     kernel = ir.kernel_of(module)
     for op in ir.find(kernel, (ir.TensorMapOp, ir.TMALoadOp)):
-        if isinstance(op, ir.TMALoadOp) and TESTS in op.attributes:
+        if isinstance(op, ir.TMALoadOp) and tests_on(op) & ~Need.FILLED:
             _add_slow_path(op)
         elif isinstance(op, ir.TensorMapOp) and not host_operands(op.maker):
             builder = ir.Builder(op)

@@ -65,7 +65,7 @@ def choose_instruction(dot: ir.DotOp, swapped: bool = False) -> str:
         return "tcgen05"
     if architecture.has_wgmma and len(shape) == 2 and element != "f64":
         rows, columns = group_warps(shape, partition_of(dot).num_warps)
-        if rows >= 4 and padded_size(shape[1]) >= (16 if columns == 1 else 64 * columns):
+        if rows >= 4 and padded_size(shape[1]) >= 16 * columns:
             return "wgmma"
     return "fma" if ir.is_fp8(element) and not architecture.has_fp8_mma else "mma"
 

@@ -48,9 +48,16 @@ class Need(enum.Flag):
     """No offset of a store is negative."""
     WHOLE_PIECES = enum.auto()
     """A store writes whole pieces, so the end of a row may not cut one that it reaches."""
+    FILLED = enum.auto()
+    """No size is zero or less, of a view that fits a map otherwise. This one needs no slow path: the kernel
+    builds a map with a size of one, and asks for blocks beyond that."""
 
 
 HostValue = int | dict[str, int]
+
+
+def tests_on(op: ir.Operation) -> Need:
+    return Need(ir.attribute_of(op, TESTS, 0))
 
 
 def _host_value(value: ir.Value) -> HostValue | None:
@@ -96,9 +103,17 @@ def _open_needs(access: ir.ViewAccess, facts: AxisAnalysis, preconditions: Preco
     def is_aligned(elements: ir.Value) -> bool:
         return facts[elements].axes[0].divisibility * size % PIECE_BYTES == 0
 
+    def sizes_lie_from(lowest: int) -> bool:
+        return all(preconditions.ensure(access, each, lowest, MOST_ELEMENTS) for each in sizes)
+
+    has_strides = all(preconditions.ensure(access, each, 0, STRIDE_LIMIT // size - 1) for each in strides)
+    is_filled = has_strides and sizes_lie_from(1)
+    may_be_empty = (
+        has_strides and not is_filled and not host_operands(access.maker) and sizes_lie_from(-MOST_ELEMENTS)
+    )
     met = {
-        Need.VIEW: all(preconditions.ensure(access, each, 1, MOST_ELEMENTS) for each in sizes)
-        and all(preconditions.ensure(access, each, 0, STRIDE_LIMIT // size - 1) for each in strides),
+        Need.VIEW: is_filled or may_be_empty,
+        Need.FILLED: not may_be_empty,
         Need.ALIGNED: is_aligned(offsets[-1]),
     }
     if isinstance(access, ir.ViewStoreOp):
