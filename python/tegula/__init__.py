@@ -20,8 +20,7 @@ from tegula.errors import (
 from tegula.frameworks import torch_patches as _torch_patches
 from tegula.hooks import set_allocator
 from tegula.language.aggregates import aggregate
-from tegula.language.division import cdiv
-from tegula.language.host import TensorDescriptor, next_power_of_2
+from tegula.language.host import TensorDescriptor, cdiv, next_power_of_2
 from tegula.language.source import constexpr_function, must_use_result
 from tegula.runtime import (
     AsyncCompileMode,

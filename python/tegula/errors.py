@@ -9,6 +9,11 @@ from typing import NamedTuple
 class TegulaError(Exception):
     """The base of all our errors."""
 
+    @property
+    def error_message(self) -> str:
+        """What went wrong, without the lines of the kernel."""
+        return str(getattr(self, "message", self))
+
 
 class SourceSpan(NamedTuple):
     """Columns `start` to `end` (characters, from 0) of one line of a kernel."""
@@ -38,6 +43,17 @@ class CompilationError(TegulaError):
 
     def __str__(self) -> str:
         return "\n".join([self.message, *(span.render() for span in self.spans)])
+
+
+class CompileTimeAssertionFailure(CompilationError):
+    """A `static_assert` failed."""
+
+
+class AssemblerError(CompilationError):
+    """ptxas refused a kernel, as it does one with faulty inline assembly or too few registers."""
+
+    def __init__(self, error_message: str | None = None) -> None:
+        super().__init__(error_message or "")
 
 
 class InternalError(TegulaError):

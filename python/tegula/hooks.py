@@ -15,15 +15,15 @@ class HookChain:
         self.calls: list[Callable[..., Any]] = []
         self.reversed = reversed
 
-    def add(self, hook: Callable[..., Any]) -> None:
-        if not callable(hook):
-            raise TypeError(f"a hook must be callable, but is {hook!r}")
-        if hook not in self.calls:
-            self.calls.append(hook)
+    def add(self, func: Callable[..., Any]) -> None:
+        if not callable(func):
+            raise TypeError(f"a hook must be callable, but is {func!r}")
+        if func not in self.calls:
+            self.calls.append(func)
 
-    def remove(self, hook: Callable[..., Any]) -> None:
-        if hook in self.calls:
-            self.calls.remove(hook)
+    def remove(self, func: Callable[..., Any]) -> None:
+        if func in self.calls:
+            self.calls.remove(func)
 
     def __bool__(self) -> bool:
         return bool(self.calls)
@@ -38,6 +38,7 @@ before_compile = HookChain()
 after_compile = HookChain(reversed=True)
 edit_stages = HookChain()
 compile_listener = HookChain()
+tuning_listener = HookChain()
 before_load = HookChain()
 after_load = HookChain(reversed=True)
 before_launch = HookChain()
@@ -46,12 +47,12 @@ after_launch = HookChain(reversed=True)
 _allocator: Allocator | None = None
 
 
-def set_allocator(allocate: Allocator | None) -> None:
-    """Has launches take device scratch from `allocate(size, alignment, stream).data_ptr()`."""
+def set_allocator(allocator: Allocator | None) -> None:
+    """Has launches take device scratch from `allocator(size, alignment, stream).data_ptr()`."""
     global _allocator
-    if allocate is not None and not callable(allocate):
-        raise TypeError(f"an allocator must be callable, but is {allocate!r}")
-    _allocator = allocate
+    if allocator is not None and not callable(allocator):
+        raise TypeError(f"an allocator must be callable, but is {allocator!r}")
+    _allocator = allocator
 
 
 def allocator() -> Allocator | None:

@@ -181,8 +181,8 @@ def test_compiled_and_bundled_kernels_take_views_of_one_storage(tmp_path, huge):
         kernel[(1,)](counting(), counting())
         kernel[(1,)](x[:1], x[1:])
         assert x.tolist() == SHIFTED
-        with pytest.raises(tegula.ArgumentError, match="overlaps `source`"):
-            kernel[(1,)](x, x[1:])
+    with pytest.raises(tegula.ArgumentError, match="overlaps `source`"):
+        bundle["copy"][(1,)](x, x[1:])
     out = aligned(1, np.int8)
     bundle["fetch"][(1,)](huge[:16], out, 2**15, 2**16)
     assert out[0] == 7

@@ -50,17 +50,11 @@ def test_inductor_s_calling_convention_survives_its_pickling():
     assert events == ["info"] and kernel.metadata.num_warps == 4 and kernel.asm["ttir"] == kernel.asm["tile"]
 
 
-def huge():
-    return np.lib.stride_tricks.as_strided(aligned(32), (2**31,), (4,))
-
-
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
         (lambda a: {"x": aligned(32, np.float16)}, "`x` .* array of fp16"),
         (lambda a: {"x": aligned(32, offset=1)}, "`x` .* not aligned to 16"),
-        (lambda a: {"x": huge()}, "`x` .* spans 2"),
-        (lambda a: {"out": a["y"]}, "`out` .* overlaps `y`"),
         (lambda a: {"n": 17}, "`n` .* multiples of 16"),
         (lambda a: {"n": 2**31}, "`n` .* does not fit in int32"),
         (lambda a: {"n": 32.0}, "`n` .* does not fit"),

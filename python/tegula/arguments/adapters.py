@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tegula import settings
-from tegula.arguments.buffers import Unusable, as_buffer, element_type
+from tegula.arguments.buffers import Unusable, as_address, as_buffer, element_type
+from tegula.arguments.pointers import Address, is_pointer, torch_has_a_gpu
 from tegula.backends.interface import Buffer
 from tegula.errors import ArgumentError
 from tegula.language import dtypes
@@ -71,10 +73,10 @@ class MockTensor:
         self.device = device
 
     @staticmethod
-    def wrap_dtype(value: Any) -> Any:
+    def wrap_dtype(arg: Any) -> Any:
         """A mock for a framework's dtype, and anything else as it is."""
-        is_numpy = isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic))
-        return MockTensor(value) if is_numpy or _is_torch_dtype(value) else value
+        is_numpy = isinstance(arg, np.dtype) or (isinstance(arg, type) and issubclass(arg, np.generic))
+        return MockTensor(arg) if is_numpy or _is_torch_dtype(arg) else arg
 
     def stride(self, axis: int | None = None) -> Any:
         strides = tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
@@ -84,11 +86,13 @@ class MockTensor:
     def data_ptr() -> int:
         return 0
 
+    ptr_range = data_ptr
+
     def _buffer(self) -> Buffer:
         element, torch = as_dtype(self.dtype), sys.modules.get("torch")
         kind, _, ordinal = str(self.device).partition(":")
         device = int(ordinal or 0) if kind == "cuda" else None
-        if self.device is None and settings.target is None and torch and torch.cuda.is_available():
+        if self.device is None and settings.target is None and torch and torch_has_a_gpu():
             device = torch.cuda.current_device()
         extent = 0, math.prod(self.shape) * max(1, element.itemsize)
         return Buffer(0, dtypes.spell_type(element), device, extent, extent, False, self)
@@ -120,8 +124,10 @@ class TensorWrapper:
         self.base.copy_(getattr(other, "base", other) if isinstance(other, TensorWrapper) else other)
         return self
 
-    def _buffer(self) -> Buffer:
-        buffer, element = as_buffer(adapt(self.base)), as_dtype(self.dtype)
+    def _buffer(self) -> Buffer | Address:
+        base, element = adapt(self.base), as_dtype(self.dtype)
+        if (buffer := as_buffer(base)) is None and is_pointer(base):
+            return as_address(SimpleNamespace(data_ptr=base.data_ptr, dtype=element))
         if buffer is None:
             raise Unusable(f"wraps a {type(self.base).__name__}, which is no array")
         if buffer.address % max(1, element.itemsize):

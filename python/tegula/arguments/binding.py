@@ -14,9 +14,10 @@ import numpy as np
 
 from tegula import byte_ranges
 from tegula.arguments.adapters import adapt, is_mock
-from tegula.arguments.buffers import Unusable, as_buffer
+from tegula.arguments.buffers import Unusable, as_address, as_buffer
 from tegula.arguments.parameters import KernelParam
 from tegula.arguments.placement import Placement, map_to_device, place
+from tegula.arguments.pointers import Address, as_empty_buffer, is_pointer
 from tegula.backends.interface import Buffer
 from tegula.byte_ranges import ByteRange
 from tegula.errors import ArgumentError, CompilationError
@@ -95,7 +96,12 @@ class Binding:
         if mapped := map_to_device(arrays, compiled_for):
             self.values = [mapped.get(name, each) for name, each in zip(self.names, self.values, strict=True)]
             self.has_pinned = any(occupies_memory(each) for each in mapped.values())
-        return place(self.kernel_name, (arrays | mapped).items(), compiled_for)
+        pairs = zip(self.names, self.values, strict=True)
+        bare = {name: as_empty_buffer(each) for name, each in pairs if isinstance(each, Address) and each}
+        placement = place(self.kernel_name, (arrays | mapped | bare).items(), compiled_for)
+        if placement.target.is_gpu and (name := next((n for n in bare if bare[n].device is None), None)):
+            raise self.refuse(name, "points to host memory, but holds no array that a launch could copy")
+        return placement
 
 
 def occupies_memory(buffer: Buffer) -> bool:
@@ -116,12 +122,14 @@ def as_value(value: Any) -> Value:
     buffer = as_buffer(value)
     if buffer is not None:
         return buffer
+    if is_pointer(value):
+        return as_address(value)
     if isinstance(value, list):
         advice = "pass an array, or a tuple"
     elif inspect.isfunction(value):
         advice = "decorate it with @tegula.jit"
     else:
-        advice = "expected an array, a number, a tuple, or a type with an adapter"
+        advice = "expected an array, a number, a tuple, an object with data_ptr() and dtype, or an adapter"
     raise Unusable(f"is a {type(value).__name__}: {advice}")
 
 
@@ -144,9 +152,11 @@ def _describe_runtime(parameter: KernelParam, given: Any) -> tuple[Value, Runtim
     value, dtype = as_value(given), parameter.dtype
     on_value = not parameter.do_not_specialize
     on_alignment = on_value and not parameter.do_not_specialize_on_alignment
-    if isinstance(value, Buffer):
+    if isinstance(value, (Buffer, Address)):
         is_declared = dtype is not None and dtype.is_ptr()
         spelled = parameter.annotation_type if is_declared else f"*{'k' * parameter.is_const}{value.dtype}"
+        if isinstance(value, Address):
+            return value, Runtime(spelled, 16 if on_alignment and value % 16 == 0 else 1)
         divisibility = 16 if on_alignment and value.address % 16 == 0 else 1
         return value, Runtime(spelled, divisibility, is_large=is_large(value.storage, value.dtype))
     if dtype is None and isinstance(value, (bool, float)):
@@ -159,11 +169,17 @@ def _describe_runtime(parameter: KernelParam, given: Any) -> tuple[Value, Runtim
     return number, Runtime(spelled, divisibility, is_one=on_value and number == 1 and not dtype.is_ptr())
 
 
-def mangle_type(value: Any, specialize: bool = False) -> Any:
-    """The type that a signature gives `value`: "*fp32", "i32", "constexpr", or a tuple of them."""
+def describe_argument(parameter: KernelParam, value: Any) -> Argument:
+    """What a kernel is specialised on, for this argument taken alone."""
     binding = Binding("a kernel")
-    binding.add(KernelParam(0, "value", do_not_specialize=not specialize), value)
-    return spell_argument(binding.signature["value"])
+    binding.add(parameter, value)
+    return binding.signature[parameter.name]
+
+
+def mangle_type(arg: Any, specialize: bool = False) -> Any:
+    """The type that a signature gives `arg`: "*fp32", "i32", "constexpr", or a tuple of them."""
+    parameter = inspect.Parameter("value", inspect.Parameter.POSITIONAL_ONLY)
+    return spell_argument(describe_argument(KernelParam(0, parameter, not specialize, False), arg))
 
 
 def specialization_key(value: Any) -> Any:

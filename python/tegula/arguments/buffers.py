@@ -11,10 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from tegula.arguments import pointers
 from tegula.backends.interface import Buffer
 from tegula.byte_ranges import ByteRange
 from tegula.dlpack import CUDA_DEVICE_TYPES, HOST_DEVICE_TYPES, read_capsule
 from tegula.elements import BY_ARRAY_NAME, BY_SIGNATURE
+from tegula.errors import CudaError
+from tegula.language import dtypes
 
 _LEGACY_STREAM = 1
 _MOST_BASES = 64
@@ -44,7 +47,7 @@ def _numpy_element_type(dtype: np.dtype[Any]) -> str:
     return element_type(dtype.name)
 
 
-def _span(address: int, shape: Sequence[int], byte_strides: Sequence[int] | None, size: int) -> ByteRange:
+def span_of(address: int, shape: Sequence[int], byte_strides: Sequence[int] | None, size: int) -> ByteRange:
     if 0 in shape:
         return address, address
     if byte_strides is None:
@@ -65,7 +68,7 @@ def _extent(address: int, shape: Sequence[int], byte_strides: Sequence[int] | No
         raise Unusable(f"is not aligned to its {size}-byte elements, as in a mapped file: copy or clone it")
     if any(count > 1 and stride % size for count, stride in zip(shape, byte_strides or (), strict=False)):
         raise Unusable(f"has strides that are not multiples of its {size}-byte elements")
-    return _span(address, shape, byte_strides, size)
+    return span_of(address, shape, byte_strides, size)
 
 
 def _storage(array: Any, extent: ByteRange) -> ByteRange:
@@ -99,11 +102,11 @@ def _bytes_of_base(base: Any) -> ByteRange | None:
     # Only its layout is read, since a base may have elements of a type that kernels do not.
     if (interface := getattr(base, "__cuda_array_interface__", None)) is not None:
         size = np.dtype(interface["typestr"]).itemsize
-        return _span(interface["data"][0], interface["shape"], interface.get("strides"), size)
+        return span_of(interface["data"][0], interface["shape"], interface.get("strides"), size)
     if hasattr(base, "__dlpack__"):
         with contextlib.suppress(Unusable):
             view = read_capsule(_capsule_of(base))
-            return _span(view.address, view.shape, view.byte_strides, view.itemsize)
+            return span_of(view.address, view.shape, view.byte_strides, view.itemsize)
     return None
 
 
@@ -139,7 +142,7 @@ def _from_torch(tensor: Any) -> Buffer:
     extent = _extent(address, tensor.shape, [stride * size for stride in tensor.stride()], size)
     # An empty tensor's address is null, even if it is a view.
     bounds = (storage.data_ptr(), storage.data_ptr() + storage.nbytes()) if tensor.numel() else extent
-    if not tensor.is_cuda:
+    if tensor.device.type == "cpu":
         return Buffer(address, dtype, None, extent, bounds, False, tensor)
     stream = torch.cuda.current_stream(tensor.device).cuda_stream
     return Buffer(address, dtype, tensor.device.index, extent, bounds, False, tensor, stream)
@@ -208,8 +211,61 @@ def _from_dlpack(array: Any) -> Buffer:
     return Buffer(view.address, dtype, device, extent, storage, readonly, (array, capsule), stream)
 
 
+def _pointee(dtype: Any) -> str:
+    if isinstance(dtype, dtypes.dtype):
+        return dtypes.spell_type(dtype)
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).rpartition(".")[2]
+    return name if name in BY_SIGNATURE else element_type(name)
+
+
+def _read_pointer(pointer: Any) -> tuple[int, str]:
+    number, dtype = pointer.data_ptr(), _pointee(pointer.dtype)
+    if not isinstance(number, (int, np.integer)) or not 0 <= number < 1 << 64:
+        raise Unusable(f"has a data_ptr() of {number!r}, which is no address")
+    return _extent(int(number), (), None, _itemsize(dtype))[0], dtype
+
+
+def as_address(pointer: Any) -> pointers.Address:
+    """Of an object with `data_ptr()` and `dtype`."""
+    number, dtype = _read_pointer(pointer)
+    address = pointers.Address(number)
+    address.dtype, address.device = dtype, None
+    if number and pointers.may_be_on_a_gpu(pointer):
+        from tegula.cuda.interop import device_of_pointer
+
+        with contextlib.suppress(CudaError):  # The driver does not know it, so it is the host's.
+            address.device = device_of_pointer(number)
+    return address
+
+
+@functools.cache
+def _itemsize(spelled: str) -> int:
+    return max(1, dtypes.parse_type(spelled).itemsize)
+
+
+def _from_pointer(pointer: Any) -> Buffer | None:
+    """A view of the array that it holds. None if it holds none that it points into."""
+    address, dtype = _read_pointer(pointer)
+    size = _itemsize(dtype)
+    for held in pointers.held_by(pointer):
+        with contextlib.suppress(Unusable):
+            array = _from_array(held)
+            if array is not None and array.storage[0] <= address <= array.storage[1]:
+                low, high = array.storage
+                layout = pointers.layout_of(pointer, size)
+                start, end = _extent(address, *layout, size) if layout else (address, high)
+                extent = max(low, start), min(high, end)
+                return array._replace(address=address, dtype=dtype, extent=extent, owner=pointer)
+    return None
+
+
 def as_buffer(value: Any) -> Buffer | None:
-    """None if `value` is no array."""
+    """None if `value` is no array, or a pointer into unknown memory."""
+    buffer = _from_array(value)
+    return _from_pointer(value) if buffer is None and pointers.is_pointer(value) else buffer
+
+
+def _from_array(value: Any) -> Buffer | None:
     if isinstance(value, Buffer):
         return value
     if _is_a(value, "tegula.cuda", "DeviceNDArray"):

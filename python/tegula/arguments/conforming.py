@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tegula import byte_ranges
@@ -19,6 +19,7 @@ from tegula.arguments.binding import (
     specialization_key,
 )
 from tegula.arguments.buffers import Unusable
+from tegula.arguments.pointers import Address
 from tegula.backends.interface import Buffer, Metadata
 from tegula.byte_ranges import ByteRange
 from tegula.errors import ArgumentError
@@ -30,19 +31,31 @@ _Reach: TypeAlias = Callable[[Buffer], ByteRange]
 _STORAGE = operator.attrgetter("storage")
 
 
-def positional_names(signature: Signature, count: int, keywords: Mapping[str, Any]) -> list[str]:
-    """The parameters that `count` positional arguments are for: all in order, or all but the constants."""
+def positional_names(
+    signature: Signature, count: int, keywords: Mapping[str, Any], annotated: Collection[str] = ()
+) -> list[str]:
+    """The parameters that `count` positional arguments are for.
+
+    They are all in order, or all but the constants, or all but those `annotated` as `tl.constexpr`.
+    """
     every = list(signature)
     passed = [name for name in every if not isinstance(signature[name], Constant)]
+    plain = [name for name in every if name not in annotated]
     missing = [name for name in passed if name not in every[:count] and name not in keywords]
-    return passed if missing and count <= len(passed) else every
+    if missing and count <= len(passed):
+        return passed
+    return plain if missing and count <= len(plain) else every
 
 
 def name_arguments(
-    kernel_name: str, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+    kernel_name: str,
+    signature: Signature,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    annotated: Collection[str] = (),
 ) -> dict[str, Any]:
     """Every argument by name. A constant that is left out has the value that was compiled in."""
-    names = positional_names(signature, len(args), kwargs)
+    names = positional_names(signature, len(args), kwargs, annotated)
     given = dict(zip(names, args, strict=False))
     problems = [f"it takes {len(names)} arguments, but got {len(args)}"] if len(args) > len(names) else []
     problems += [f"it has no parameter `{name}`" for name in kwargs if name not in signature]
@@ -55,20 +68,28 @@ def name_arguments(
     return {name: given[name] for name in signature}
 
 
-def conform(
-    metadata: Metadata, signature: Signature, arguments: Mapping[str, Any], check_size: bool = True
-) -> Binding:
-    """`check_size` refuses views of 2**31 elements, unless the kernel was specialised on one."""
+def conform(metadata: Metadata, signature: Signature, arguments: Mapping[str, Any]) -> Binding:
+    binding = bind_to(metadata, signature, arguments)
+    check_views(metadata, binding)
+    return binding
+
+
+def bind_to(metadata: Metadata, signature: Signature, arguments: Mapping[str, Any]) -> Binding:
+    """Checks types, alignments and values."""
     binding = Binding(metadata.name, dict(signature))
     for name, expected in signature.items():
         _add(binding, name, expected, arguments[name])
+    return binding
+
+
+def check_views(metadata: Metadata, binding: Binding, check_size: bool = True) -> None:
+    """Checks overlaps. `check_size` refuses 2**31 elements, unless the kernel was specialised on so many."""
     views = operator.attrgetter("extent")
     if check_size and (large := too_large(binding, views)):
         raise binding.refuse(large, "spans 2**31 elements, but the kernel was compiled for fewer")
     if pair := wrongly_shared(metadata, binding, views):
         other, name = pair
         raise binding.refuse(name, f"overlaps `{other}`, but the kernel was compiled for separate arrays")
-    return binding
 
 
 def too_large(binding: Binding, reach: _Reach = _STORAGE) -> str | None:
@@ -123,9 +144,11 @@ def _is_same_constant(expected: Any, given: Any) -> bool:
 def _conform_value(expected: Runtime, given: Any) -> Value:
     dtype = dtypes.parse_type(expected.type)
     value = 0 if given is None and dtype.is_ptr() else as_value(given)
+    if isinstance(value, (Buffer, Address)) and (
+        not isinstance(dtype, dtypes.pointer_type) or dtype.element_ty != dtypes.parse_type(value.dtype)
+    ):
+        raise Unusable(f"is an array of {value.dtype}, but the kernel was compiled for {expected.type}")
     if isinstance(value, Buffer):
-        if not isinstance(dtype, dtypes.pointer_type) or dtype.element_ty != dtypes.parse_type(value.dtype):
-            raise Unusable(f"is an array of {value.dtype}, but the kernel was compiled for {expected.type}")
         if value.address % expected.divisibility and occupies_memory(value):
             raise Unusable(f"is not aligned to {expected.divisibility} bytes, as the kernel was compiled for")
         return value
@@ -134,4 +157,4 @@ def _conform_value(expected: Runtime, given: Any) -> Value:
         raise Unusable(f"is {number}, but the kernel was compiled for 1")
     if expected.divisibility > 1 and number % expected.divisibility:
         raise Unusable(f"is {number}, but the kernel was compiled for multiples of {expected.divisibility}")
-    return number
+    return value if isinstance(value, Address) else number

@@ -23,6 +23,7 @@ from tegula.arguments.adapters import adapt, is_mock
 from tegula.arguments.binding import CONSTANT_KINDS, Binding, Value, as_value
 from tegula.arguments.buffers import Unusable
 from tegula.arguments.placement import Placement, stream_handle
+from tegula.arguments.pointers import Address
 from tegula.arguments.writes import announcement
 from tegula.backends.interface import Buffer, Metadata
 from tegula.frontend.dependencies import MISSING, Dependencies, Watch
@@ -64,6 +65,8 @@ def _resolve(value: Any) -> Any:
     resolved = as_value(value)
     if isinstance(resolved, Buffer) and is_mock(resolved):
         raise Unusable("has no memory")
+    if isinstance(resolved, Address):
+        raise Unusable("has an element type that a fingerprint of its number would leave out")
     return resolved
 
 

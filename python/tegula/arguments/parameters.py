@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
 
 from tegula.errors import ArgumentError
 from tegula.language import dtypes
@@ -14,20 +12,27 @@ from tegula.language.source import SourceFunction, is_constexpr_annotation
 _PYTHON_TYPES = {"int": dtypes.int32, "bool": dtypes.int1, "float": dtypes.float32}
 
 
-@dataclass(frozen=True)
 class KernelParam:
-    num: int
-    name: str
-    default: Any = inspect.Parameter.empty
-    is_constexpr: bool = False
-    is_const: bool = False
-    dtype: dtypes.dtype | None = None
-    """The annotated type, which overrides the argument's own."""
-    do_not_specialize: bool = False
-    do_not_specialize_on_alignment: bool = False
+    def __init__(
+        self,
+        num: int,
+        param: inspect.Parameter,
+        do_not_specialize: bool,
+        do_not_specialize_on_alignment: bool,
+    ) -> None:
+        annotation = param.annotation
+        text = annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
+        self._param = param
+        self.num, self.name, self.default = num, param.name, param.default
+        self.is_constexpr = is_constexpr_annotation(annotation)
+        self.is_const = text.rpartition(".")[2] == "const"
+        self.dtype = annotation if isinstance(annotation, dtypes.dtype) else _dtype_named(text)
+        """The annotated type, which overrides the argument's own."""
+        self.do_not_specialize = do_not_specialize
+        self.do_not_specialize_on_alignment = do_not_specialize_on_alignment
 
-    def __hash__(self) -> int:
-        return hash((self.num, self.name))
+    def __repr__(self) -> str:
+        return f"KernelParam({self.num}, {self._param})"
 
     @property
     def has_default(self) -> bool:
@@ -48,23 +53,10 @@ def parameters_of(
     for chosen in (*no_value, *no_alignment):
         if not isinstance(chosen, (int, str)):
             raise ArgumentError(f"do_not_specialize takes parameters' names or positions, not {chosen!r}")
-    parameters = []
-    for position, (name, parameter) in enumerate(function.signature.parameters.items()):
-        annotation = parameter.annotation
-        text = annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
-        parameters.append(
-            KernelParam(
-                position,
-                name,
-                parameter.default,
-                is_constexpr=is_constexpr_annotation(annotation),
-                is_const=text.rpartition(".")[2] == "const",
-                dtype=annotation if isinstance(annotation, dtypes.dtype) else _dtype_named(text),
-                do_not_specialize=position in no_value or name in no_value,
-                do_not_specialize_on_alignment=position in no_alignment or name in no_alignment,
-            )
-        )
-    return parameters
+    return [
+        KernelParam(at, each, at in no_value or name in no_value, at in no_alignment or name in no_alignment)
+        for at, (name, each) in enumerate(function.signature.parameters.items())
+    ]
 
 
 def _dtype_named(text: str) -> dtypes.dtype | None:

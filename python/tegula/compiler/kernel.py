@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,14 @@ from tegula import hooks, settings
 from tegula.analysis import formulas
 from tegula.arguments.adapters import is_mock
 from tegula.arguments.binding import Binding, Value
-from tegula.arguments.conforming import conform, name_arguments, positional_names, too_large, wrongly_shared
+from tegula.arguments.conforming import (
+    bind_to,
+    check_views,
+    name_arguments,
+    positional_names,
+    too_large,
+    wrongly_shared,
+)
 from tegula.arguments.dispatch import Dispatcher, present_state
 from tegula.arguments.grids import resolve_grid
 from tegula.arguments.placement import Placement, stream_handle
@@ -64,7 +72,7 @@ class _Process:
         return _Process, ()
 
 
-class _Listings(dict[str, str | bytes]):
+class Listings(dict[str, str | bytes]):
     def __init__(self, artifacts: Mapping[str, str | bytes], target: str) -> None:
         super().__init__(artifacts)
         self._target = target
@@ -79,7 +87,7 @@ class CompiledKernel(Introspection):
     """One specialisation of a kernel, for one target. `asm` holds what each stage made.
 
     `kernel[grid](*args, stream=None)` launches it, after checking that the arguments have the types,
-    alignments, values and overlaps that it was compiled for. Constants may be left out.
+    alignments and values that it was compiled for. Constants may be left out.
     """
 
     packed_metadata = None
@@ -98,7 +106,8 @@ class CompiledKernel(Introspection):
         self.hash = key
         self.name = metadata.name
         self.metadata = metadata
-        self.asm = _Listings(artifacts, metadata.target)
+        vars(metadata)["hash"] = key
+        self.asm = Listings(artifacts, metadata.target)
         self.signature = signature
         self.src = src
         self._unconditional: CompiledKernel | None = None
@@ -233,6 +242,13 @@ class CompiledKernel(Introspection):
         return {name: each.value for name, each in self.signature.items() if isinstance(each, Constant)}
 
     @property
+    def _annotated(self) -> list[str]:
+        """The parameters that are constants by their annotation, and not by a value such as None."""
+        return [
+            each.name for each in getattr(getattr(self.src, "fn", None), "params", ()) if each.is_constexpr
+        ]
+
+    @property
     def _has_common_facts(self) -> bool:
         """Whether it assumes only what `@jit` specialises on, which is all that a warm launch tells apart."""
         return all(each.divisibility in (1, 16) for _, each in runtime_arguments(self.signature))
@@ -247,7 +263,7 @@ class CompiledKernel(Introspection):
                 )
         reserved = extra.keys() | {"stream"} - self.signature.keys()
         own = {name: value for name, value in kwargs.items() if name not in reserved}
-        return name_arguments(self.name, self.signature, args, own)
+        return name_arguments(self.name, self.signature, args, own, self._annotated)
 
     def _launch_directly(
         self,
@@ -259,8 +275,14 @@ class CompiledKernel(Introspection):
     ) -> CompiledKernel:
         watches = present_state()
         arguments = self._name_arguments(args, kwargs)
-        binding = conform(self.metadata, self.signature, arguments, check_size)
+        binding = bind_to(self.metadata, self.signature, arguments)
+        if not isinstance(self.src, ASTSource):
+            check_views(self.metadata, binding, check_size)
         kernel = self._for_storages(binding, check_size)
+        # Only what its source promises is refused. Libraries keep a kernel for all that Triton's would serve.
+        check_views(
+            kernel.metadata, dataclasses.replace(binding, signature=dict(kernel.signature)), check_size
+        )
         placement = binding.place(self.metadata.target)
         if "stream" not in self.signature and kwargs.get("stream") is not None:
             placement = placement._replace(stream=stream_handle(kwargs["stream"]))
@@ -269,7 +291,7 @@ class CompiledKernel(Introspection):
         )
 
         # A warm launch gives positional arguments to the parameters in order, constants included.
-        named = positional_names(self.signature, len(args), kwargs)[: len(args)]
+        named = positional_names(self.signature, len(args), kwargs, self._annotated)[: len(args)]
         if teach and named == list(self.signature)[: len(args)]:
             implied = {
                 name: value for name, value in self._constants.items() if name not in (*named, *kwargs)
@@ -278,7 +300,7 @@ class CompiledKernel(Introspection):
         return kernel
 
     def _for_storages(self, binding: Binding, check_size: bool) -> CompiledKernel:
-        """The views fit this kernel, but it may reach all of their storages, which may not."""
+        """This kernel, or a more general one if the storages that it may reach overlap or are large."""
         large, shared = too_large(binding) if check_size else None, wrongly_shared(self.metadata, binding)
         if not large and not shared:
             return self

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tegula import dialects
-from tegula.errors import CompilationError
+from tegula.errors import CompileTimeAssertionFailure
 from tegula.language.casts import cast, to_numbers, to_tensor
 from tegula.language.dtypes import float32, int1, uint32
 from tegula.language.shapes import broadcast_all
@@ -18,7 +18,9 @@ from tegula.language.tracing import builtin, tracer
 def static_assert(cond: Any, msg: str = "") -> None:
     """Fails the compile unless the compile-time `cond` is true."""
     if not cond:
-        raise CompilationError(f"static assertion failed: {msg}" if msg else "static assertion failed")
+        raise CompileTimeAssertionFailure(
+            f"static assertion failed: {msg}" if msg else "static assertion failed"
+        )
 
 
 @builtin

@@ -9,11 +9,18 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tegula.errors import ArgumentError
+from tegula.language import division
 from tegula.language.constants import constexpr
 from tegula.language.tiles import static_value
 from tegula.language.tracing import also_on_host
 
 _ALIGNMENT = 16
+
+
+@also_on_host
+def cdiv(x: Any, y: Any) -> Any:
+    """`x / y`, rounded up. It is `tl.cdiv`, with the names that Triton gives the host's parameters."""
+    return -(-x // y) if type(x) is int and type(y) is int else division.cdiv(x, y)
 
 
 @also_on_host

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from tegula.compiler import ASTSource, CompiledKernel
 
-    _Finish = Callable[[CompiledKernel], CompiledKernel]
+    _Callback = Callable[[Any], object]
 
 
 class CompileJob:
@@ -40,19 +40,28 @@ class CompileJob:
 
 
 class FutureKernel:
-    """A kernel that is being compiled. Using it as a `CompiledKernel` waits for it."""
+    """A kernel that is being compiled. Using it as a `CompiledKernel` waits for it.
 
-    def __init__(self, future: Future[CompiledKernel], finish: _Finish) -> None:
+    `finalize_compile` is given the kernel, or else `cleanup_compile` is given this object.
+    """
+
+    def __init__(
+        self, finalize_compile: _Callback, cleanup_compile: _Callback | None, future: Future[CompiledKernel]
+    ) -> None:
         self.future = future
-        self._finish = finish
+        self._finalize, self._cleanup = finalize_compile, cleanup_compile
         self._kernel: CompiledKernel | None = None
         self._lock = threading.Lock()
 
     def result(self, ignore_errors: bool = False) -> Any:
-        if ignore_errors and self.future.exception() is not None:
-            return None
+        has_failed = self.future.exception() is not None
         with self._lock:
-            self._kernel = self._kernel or self._finish(self.future.result())
+            if has_failed and self._cleanup:
+                self._cleanup(self)
+                self._cleanup = None
+            if self._kernel is None and not (has_failed and ignore_errors):
+                self._finalize(kernel := self.future.result())
+                self._kernel = kernel
         return self._kernel
 
     def __getattr__(self, name: str) -> Any:
@@ -75,9 +84,15 @@ class AsyncCompileMode:
         self.ignore_errors = ignore_errors
         self._pending: dict[Any, FutureKernel] = {}
 
-    def submit(self, key: Any, job: Callable[[], CompiledKernel], finish: _Finish) -> FutureKernel:
+    def submit(
+        self,
+        key: Any,
+        compile_fn: Callable[[], CompiledKernel],
+        finalize_fn: _Callback,
+        cleanup_fn: _Callback | None = None,
+    ) -> FutureKernel:
         if key not in self._pending:
-            self._pending[key] = FutureKernel(self.executor.submit(job), finish)
+            self._pending[key] = FutureKernel(finalize_fn, cleanup_fn, self.executor.submit(compile_fn))
         return self._pending[key]
 
     def __enter__(self) -> AsyncCompileMode:

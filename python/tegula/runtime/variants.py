@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tegula import compiler, hooks, settings
@@ -26,16 +25,40 @@ class Variant(NamedTuple):
     dependencies: Dependencies
 
 
+class JitFunctionInfo(NamedTuple):
+    """What a compile hook is told of the function."""
+
+    module: str
+    name: str
+    jit_function: JITFunction
+
+
+def variant_name(dependencies: Dependencies, target: Target, options: Options) -> str:
+    return f"{dependencies.digest}-{target}-{options}"
+
+
 class Variants:
     def __init__(self, function: JITFunction) -> None:
         self._function = function
         self._compiled: dict[Any, Variant] = {}
+        self.view: Any = None
+        """What the alias shows of them as `device_caches`."""
 
     def kernels(self) -> list[CompiledKernel]:
         return [variant.kernel for variant in list(self._compiled.values())]
 
     def clear(self) -> None:
         self._compiled.clear()
+
+    def by_name(self) -> dict[str, CompiledKernel]:
+        """Each under the `key` that its compile hooks were given."""
+        pairs = list(self._compiled.items())
+        return {variant_name(each.dependencies, *key[:2]): each.kernel for key, each in pairs}
+
+    def remove(self, kernel: CompiledKernel) -> None:
+        self._compiled = {
+            key: each for key, each in list(self._compiled.items()) if each.kernel is not kernel
+        }
 
     def _key(self, signature: Signature, target: Target, options: Options) -> Any:
         ambient = settings.cpu_features, settings.override_dir, settings.dump_dir, settings.ir_locations
@@ -118,7 +141,7 @@ class Variants:
         from tegula.compiler.serialization import encode_specialization
 
         function = self._function
-        key = f"{dependencies.digest}-{placement.target}-{options}"
+        key = variant_name(dependencies, placement.target, options)
         details = vars(options) | {
             "key": key,
             "signature": source.signature,
@@ -137,9 +160,7 @@ class Variants:
         return {
             "key": key,
             "repr": f"{function.__qualname__}[{placement.target}, num_warps={options.num_warps}]({shown})",
-            "fn": SimpleNamespace(
-                module=function.__module__, name=function.__qualname__, jit_function=function
-            ),
+            "fn": JitFunctionInfo(function.__module__, function.__qualname__, function),
             "compile": details,
             "is_manual_warmup": is_warmup,
             "already_compiled": False,

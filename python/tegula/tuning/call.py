@@ -46,6 +46,12 @@ class TunedCall:
             self.placement.device,
         )
 
+    @property
+    def tritons_key(self) -> tuple[Any, ...]:
+        """Under which a library puts a config of its own into a tuner's `cache`."""
+        typed = (value for name, value in self.arguments.items() if name in self.kernel.arg_names)
+        return (*self.key_by_name.values(), *(str(each.dtype) for each in typed if hasattr(each, "dtype")))
+
     def _buffers_in(self, name: str, value: Any) -> Iterator[tuple[str, Buffer]]:
         if hasattr(value, "block_shape"):
             self.described.add(f"{name}[0]")

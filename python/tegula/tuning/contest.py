@@ -160,8 +160,11 @@ class Contest:
         candidates, _ = self.prepare([config])
         if not candidates:
             return [math.inf] * len(_QUANTILES)
-        with trial_launcher(self.tuner, self.call, candidates, self._stream) as launcher:
-            return self._measure_in_full(candidates[0], launcher)
+        try:
+            with trial_launcher(self.tuner, self.call, candidates, self._stream) as launcher:
+                return self._measure_in_full(candidates[0], launcher)
+        except OutOfResources:
+            return [math.inf] * len(_QUANTILES)
 
     @functools.cached_property
     def _clock(self) -> Clock:
@@ -175,7 +178,7 @@ class Contest:
         self, candidates: list[Candidate], launcher: TrialLauncher, to_beat: float, deadline: float
     ) -> list[Trial]:
         tuner = self.tuner
-        in_full = tuner.do_bench or (tuner.num_warmups, tuner.num_reps) != (None, None)
+        in_full = tuner._do_bench or (tuner.num_warmups, tuner.num_reps) != (None, None)
         if in_full or self.tuner.has_own_bench:
             return [self._time_in_full(candidate, launcher) for candidate in candidates]
 
@@ -212,10 +215,14 @@ class Contest:
             prepare()
             launch()
 
-        if tuner.do_bench is not None:
-            return list(np.ravel(tuner.do_bench(both, quantiles=_QUANTILES)))
+        if tuner._do_bench is not None:
+            return np.ravel(tuner._do_bench(both, quantiles=_QUANTILES)).tolist()
         warmup, rep = (
             usual if given is None else given
             for given, usual in ((tuner.num_warmups, 25), (tuner.num_reps, 100))
         )
-        return list(np.quantile(sample(self._clock, launch, warmup, rep, prepare), _QUANTILES))
+        if self.is_timed:
+            times = sample(self._clock, launch, warmup, rep, prepare)
+        else:  # More runs of a simulator would tell no more.
+            times = self._clock.times(launch, 1, prepare)
+        return np.quantile(times, _QUANTILES).tolist()

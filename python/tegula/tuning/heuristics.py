@@ -28,7 +28,8 @@ class Heuristics(KernelInterface[Any]):
         self.arg_names = list(arg_names)
         self.values = values
         self.__name__, self.__doc__ = kernel.__name__, kernel.__doc__
-        self._shortcut = Shortcut(self, inner=fn, computed=values)
+        # Native code must not pass by the `run` of a subclass.
+        self._shortcut = Shortcut(self, inner=fn if type(self).run is _RUN else None, computed=values)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.fn, self.arg_names, self.values)
@@ -47,6 +48,9 @@ class Heuristics(KernelInterface[Any]):
         for name, rule in self.values.items():
             kwargs[name] = rule(positional | kwargs)
         return kwargs
+
+
+_RUN = Heuristics.run
 
 
 def heuristics(values: _Rules) -> Callable[[Any], Heuristics]:

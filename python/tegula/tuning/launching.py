@@ -45,7 +45,9 @@ class Candidate(NamedTuple):
     @property
     def writes_anywhere(self) -> bool:
         metadata = self.kernel.metadata
-        return not metadata.effects_known and not metadata.writes_only_arguments
+        pairs = zip(self.plan.binding.values, metadata.parameters, strict=False)
+        to_address = any(each.written and value and not isinstance(value, Buffer) for value, each in pairs)
+        return to_address or (not metadata.effects_known and not metadata.writes_only_arguments)
 
 
 def plan_launch(tuner: Autotuner, call: TunedCall, config: Config) -> tuple[LaunchPlan, Grid]:
@@ -89,7 +91,8 @@ def trial_launcher(
             "which no trial can undo. Pass the arrays that it writes as arguments, and name them in "
             "restore_value. If a second launch would change nothing but its arguments, give restore_value=[]"
         )
-    hooks = [tuner.pre_hook, tuner.post_hook, tuner.reference, *(each.config.pre_hook for each in candidates)]
+    hooks = [tuner.own_hook("pre_hook"), tuner.own_hook("post_hook"), tuner.reference]
+    hooks += [each.config.pre_hook for each in candidates]
     runs_users_code = any(hooks) or tuner.has_own_bench
     if runs_users_code or writes_anywhere:
         private = arguments
@@ -186,8 +189,10 @@ class TrialLauncher:
         # Repeating a launch changes nothing unless the kernel may read what it writes.
         pairs = itertools.product(candidate.arrays("read"), candidate.arrays("written"))
         reads_own_output = any(byte_ranges.overlap(read.storage, written.storage) for read, written in pairs)
-        is_repeatable = kernel.metadata.effects_known and not (reads_own_output or self._runs_users_code)
-        is_first = True
+        is_repeatable = kernel.metadata.effects_known and not (
+            reads_own_output or self._runs_users_code or self._backup
+        )
+        pre_hook, post_hook, is_first = tuner.own_hook("pre_hook"), tuner.own_hook("post_hook"), True
 
         def prepare() -> None:
             nonlocal is_first
@@ -196,8 +201,8 @@ class TrialLauncher:
             if is_first or not is_repeatable:
                 self.reset()
             is_first = False
-            if tuner.pre_hook is not None:
-                self._run_pre_hook(tuner.pre_hook, arguments)
+            if pre_hook is not None:
+                self._run_pre_hook(pre_hook, arguments)
 
         def launch() -> None:
             failure = None
@@ -211,8 +216,8 @@ class TrialLauncher:
                 failure = error
                 raise
             finally:
-                if tuner.post_hook is not None:
-                    tuner.post_hook(arguments, exception=failure)
+                if post_hook is not None:
+                    post_hook(arguments, exception=failure)
 
         return prepare, launch
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import random
 import time
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from tegula.tuning import exclusion, trials
 from tegula.tuning.call import TunedCall
@@ -34,10 +36,35 @@ def is_final(trial: Trial, has_reference: bool) -> bool:
 
 def search(tuner: Autotuner, call: TunedCall, configs: Sequence[Config]) -> TrialTable:
     contest, named = Contest(tuner, call), by_identity(configs)
-    found = (
-        _Search(contest, named).run() if contest.is_timed else _without_timing(contest, list(named.values()))
-    )
-    return TrialTable(contest.name, found, named)
+    if not contest.is_timed:
+        return TrialTable(contest.name, _without_timing(contest, list(named.values())), named)
+    timed = _Search(contest, named)
+    table = TrialTable(contest.name, timed.run(), named)
+    table.is_recalled = not timed.has_tried
+    return table
+
+
+def recall_or_bench(
+    tuner: Autotuner, call: TunedCall, key: Any, configs: Sequence[Config], bench: Callable[[], Any]
+) -> bool:
+    """`Autotuner.check_disk_cache`."""
+    contest, named = Contest(tuner, call), by_identity(configs)
+    contest.subject = contest.subject._replace(key={"key": trials.plain(key)})
+    results = contest.results
+    stored = [each for each in results.load() if each.device == contest.device] if results else []
+    times = {identify(each.config): math.inf if each.ms is None else each.ms for each in stored}
+    if times.keys() >= named.keys():
+        tuner.configs_timings = {config: [times[name]] * 3 for name, config in named.items()}
+        tuner.cache[key] = named[min(named, key=times.__getitem__)]
+        return True
+    bench()
+    if results:
+        medians = {config: float(np.ravel(each)[0]) for config, each in tuner.configs_timings.items()}
+        results.save(
+            contest.trial(config, trials.OK, ms=ms) if ms < math.inf else contest.trial(config, trials.FAILED)
+            for config, ms in medians.items()
+        )
+    return False
 
 
 def _without_timing(contest: Contest, configs: list[Config]) -> list[Trial]:
@@ -57,6 +84,7 @@ class _Search:
         self._contest, self._configs, self._results = contest, configs, contest.results
         self._known: dict[str, Trial] = {}
         self._random = random.Random(0)
+        self.has_tried = False
 
     def run(self) -> list[Trial]:
         self._recall()
@@ -95,6 +123,7 @@ class _Search:
         contest, budget = self._contest, self._contest.tuner.budget
         deadline = time.monotonic() + (math.inf if budget is None else budget)
         while waiting := self._open():
+            self.has_tried = True
             best = rank(self._known.values())[:1]
             if best and time.monotonic() > deadline:
                 found = [contest.trial(self._configs[name], trials.UNTRIED) for name in waiting]

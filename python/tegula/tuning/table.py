@@ -21,6 +21,9 @@ _MOST_BARS = 40
 class TrialTable:
     """The trials, each device's together and best first."""
 
+    is_recalled = False
+    """Whether every trial came from the results on disk."""
+
     def __init__(self, kernel: str, trials: Sequence[Trial], configs: Mapping[str, Config]) -> None:
         self.kernel = kernel
         self.devices = sorted({trial.device for trial in trials if trial.device})

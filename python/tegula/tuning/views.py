@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tegula.arguments.buffers import numpy_dtype
+from tegula.arguments import pointers
+from tegula.arguments.buffers import numpy_dtype, span_of
 from tegula.backends.host_memory import bytes_at
 from tegula.backends.interface import Buffer
 from tegula.dlpack import read_capsule
+from tegula.errors import ArgumentError
 from tegula.tuning import workspace
 from tegula.tuning.workspace import Reservation
 
@@ -33,6 +35,12 @@ def _layout(buffer: Buffer) -> tuple[Sequence[int], Sequence[int] | None, np.dty
     elif (interface := getattr(owner, "__cuda_array_interface__", None)) is not None:
         shape, strides, size = interface["shape"], interface.get("strides"), int(interface["typestr"][2:])
     # `reinterpret` may have changed the width.
+    elif pointers.is_pointer(owner):
+        told = pointers.layout_of(owner, size)
+        if told is not None and span_of(buffer.address, *told, size) == buffer.extent:
+            shape, strides = told
+        else:
+            shape = ((buffer.extent[1] - buffer.address) // size,)
     return shape, strides, dtype if size == dtype.itemsize else np.dtype(f"u{size}")
 
 
@@ -87,8 +95,27 @@ def zero(array: Any) -> None:
 def zero_original(buffer: Buffer) -> None:
     if is_tensor(buffer.owner):
         buffer.owner.detach().zero_()  # So that autograd knows.
+    elif hasattr(buffer.owner, "zero_"):
+        buffer.owner.zero_()
+    elif pointers.is_pointer(buffer.owner) and pointers.layout_of(buffer.owner, 1) is None:
+        kind = type(buffer.owner).__name__
+        raise ArgumentError(f"a {kind} in reset_to_zero needs `zero_()`, or `shape` and `stride()`")
     else:
         zero(elements(buffer, buffer.stream))
+
+
+def saved(array: Any) -> Any:
+    """A copy, for `put_back`."""
+    if is_tensor(array):
+        return array.detach().clone()
+    return array.clone() if hasattr(array, "clone") else array.copy()
+
+
+def put_back(array: Any, copy: Any) -> None:
+    if hasattr(array, "clone"):
+        (array.detach() if is_tensor(array) else array).copy_(copy)
+    else:
+        array[...] = copy
 
 
 def zeros_on_gpu(shape: Sequence[int], dtype: np.dtype[Any], device: int, jax_device: Any = None) -> Any:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tegula import settings
 from tegula.backends.nvidia.architectures import OLDEST_CUDA, Architecture
-from tegula.errors import CompilationError, ToolchainError
+from tegula.errors import AssemblerError, ToolchainError
 
 _ADVICE = "Install it with `pip install 'tegula[cuda]'`, or set CUDA_HOME to a CUDA toolkit."
 _MALLOC_TUNABLES = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=33554432:glibc.malloc.tcache_count=60000"
@@ -94,7 +94,7 @@ def assemble(ptx: str, processor: str, flags: Sequence[str] = ()) -> Assembled:
         done = _run(program("ptxas"), "-v", "-lineinfo", f"-arch={processor}", *flags, source, "-o", output)
         log = done.stderr.replace(str(source), "kernel.ptx")
         if done.returncode or not output.exists():
-            raise CompilationError(f"ptxas {version('ptxas')} refused the kernel:\n{log.strip()}")
+            raise AssemblerError(f"ptxas {version('ptxas')} refused the kernel:\n{log.strip()}")
         patterns = {
             "registers": r"Used (\d+) registers",
             "spill_bytes": r"(\d+) bytes spill stores",

@@ -132,7 +132,9 @@ def _has_config_hooks(layer: Any) -> bool:
 
 def _shows_arguments(layer: Any) -> bool:
     """Whether it passes a launch's arguments to functions of the user's."""
-    names = "values pre_hook post_hook early_config_prune perf_model reference pre_run_hooks launch_metadata"
+    names = "values early_config_prune perf_model reference pre_run_hooks launch_metadata"
+    if isinstance(layer, Autotuner) and (layer.own_hook("pre_hook") or layer.own_hook("post_hook")):
+        return True
     return _has_config_hooks(layer) or any(getattr(layer, name, None) for name in names.split())
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tegula.arguments.pointers import torch_uses_a_gpu
 from tegula.errors import SettingError
 from tegula.tuning.clocks import Clock, HostClock, sample
 
@@ -42,7 +43,7 @@ def do_bench(
         device: "cpu" for the host's clock, or "cuda" for events on the current stream. By default,
             "cuda" if this process is using a real GPU.
     """
-    summarise = _summary(quantiles, return_mode)
+    summarise = summary(quantiles, return_mode)
     if device not in (None, "cpu", "cuda"):
         raise SettingError(f'`device` must be "cpu" or "cuda", but is {device!r}')
     fn()  # It may compile, and it may be what starts the GPU.
@@ -66,13 +67,12 @@ def do_bench_cudagraph(
     """As `do_bench`, but replays a CUDA graph of about `rep` ms of calls, so launching costs nothing."""
     from tegula.tuning import gpu
 
-    summarise = _summary(quantiles, return_mode)
+    summarise = summary(quantiles, return_mode)
     return summarise(gpu.sample_graph(fn, rep, _clearing(grad_to_none)))
 
 
 def _uses_a_gpu() -> bool:
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized():
+    if torch_uses_a_gpu():
         return True
     if "tegula.cuda" not in sys.modules:
         return False
@@ -91,7 +91,7 @@ def _clearing(tensors: Iterable[Any] | None) -> Callable[[], None]:
     return clear
 
 
-def _summary(quantiles: Sequence[float] | None, mode: str) -> Callable[[list[float]], Any]:
+def summary(quantiles: Sequence[float] | None, mode: str) -> Callable[[list[float]], Any]:
     if mode not in _SUMMARIES:
         raise SettingError(f"`return_mode` must be one of {', '.join(_SUMMARIES)}, but is {mode!r}")
     if quantiles is None:
