@@ -35,6 +35,10 @@ def test_module_paths(aliased_checks, python):
     aliased_checks(python, "check_modules.py")
 
 
+def test_tritons_other_names(aliased_checks):
+    aliased_checks(sys.executable, "check_names.py")
+
+
 def test_install_and_tritons_variables(child, tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT.format(install="import tegula.compat; tegula.compat.install()"))
     output = child(sys.executable, "job.py", status=7, TRITON_INTERPRET="1")

@@ -43,8 +43,9 @@ def compare(theirs: dict[str, Entry]) -> Report:
             settled.add(path)
         else:
             for subject, problem in _differences(entry, ours):
-                if reason := DELIBERATE.get(key := f"{entry.home or path}({subject})"):
-                    report.deliberate[key] = reason
+                keys = f"{entry.home}({subject})", entry.home if subject else ""
+                if key := next((each for each in keys if each in DELIBERATE), None):
+                    report.deliberate[key] = DELIBERATE[key]
                 else:
                     report.problems.append((path, problem))
     return report

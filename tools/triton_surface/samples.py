@@ -19,12 +19,14 @@ def mistaken(x):
 
 
 class _Tensor:
-    """As much of PyTorch's as `reinterpret` reads."""
+    """As much of PyTorch's as a `TensorWrapper` reads."""
 
     data, device, shape, dtype = None, "cpu", (1,), np.dtype("int32")
 
     def data_ptr(self) -> int:
         return 0
+
+    clone = cpu = element_size = new_empty = stride = to = data_ptr
 
 
 def instances() -> dict[str, Any]:

@@ -8,7 +8,7 @@ LEFT_OUT = {
     "Proton": "a profiler with a native library of its own",
     "AMD": "Tegula has no back end for these GPUs",
 }
-_LEFT_OUT = re.compile(r"\._C\b|\.gluon\b|\.profiler\b|[._]proton|\.(amd|hip)(_knobs)?\b")
+_LEFT_OUT = re.compile(r"\._C\b|[._]gluon[._]|\.gluon$|\.profiler\b|[._]proton|\.(amd|hip)(_knobs)?\b")
 
 DELIBERATE = {
     "triton.runtime.autotuner.autotune(cache_results)": "tuning results are kept on disk by default",
@@ -18,8 +18,10 @@ DELIBERATE = {
         for owner in ("tensor_descriptor", "tensor_descriptor_base")
         for name in ("handle", "block_type", "base", "shape", "strides", "block_shape")
     },
+    "triton.compiler.compiler.CompiledKernel": "Triton's constructor takes the files of Triton's cache",
+    "triton.compiler.compiler.IRSource": "Triton's constructor takes a context from triton._C",
 }
-"""Defaults that differ, each under the path of its definition in Triton."""
+"""Defaults and constructors that differ, each under the path of its definition in Triton."""
 
 
 def is_left_out(path: str) -> bool:

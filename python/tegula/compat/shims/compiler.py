@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Mapping
-from types import SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 from tegula import compiler, settings
 from tegula.arguments import place
 from tegula.backends.interface import OPTION_NAMES, Options
-from tegula.compiler.identity import compiler_digest
+from tegula.compat.modules import VERSION as VERSION
+from tegula.compiler.identity import compiler_digest, digest_of
 from tegula.errors import SettingError
-from tegula.targets import parse_target
+from tegula.targets import WARP_SIZE, parse_target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +24,66 @@ class GPUTarget:
     warp_size: int
 
 
+class Language(enum.Enum):
+    TRITON = 0
+    GLUON = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class CUDAOptions:
+    """Triton's fields, and then our own. The CPU has the same."""
+
+    num_warps: int = 4
+    num_ctas: int = 1
+    num_stages: int = 3
+    warp_size: int = WARP_SIZE
+    maxnreg: int | None = None
+    ptx_version: int | None = None
+    ptx_options: str | None = None
+    ir_override: str | None = None
+    enable_fp_fusion: bool = False
+    sched4reg: bool = False
+    enable_reflect_ftz: bool = True
+    launch_cooperative_grid: bool = False
+    launch_pdl: bool = False
+    clc: bool = False
+    supported_fp8_dtypes: tuple[str, ...] = ("fp8e4nv", "fp8e5")
+    deprecated_fp8_dot_operand_dtypes: tuple[str, ...] = ()
+    default_dot_input_precision: str = "tf32"
+    allowed_dot_input_precisions: tuple[str, ...] = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
+    max_num_imprecise_acc_default: int | None = None
+    extern_libs: Any = None
+    debug: bool = False
+    backend_name: str = "cuda"
+    sanitize_overflow: bool = True
+    arch: str | None = None
+    instrumentation_mode: str = ""
+    fpsan_homomorphic_casts: bool = False
+    min_shared_mem: int | None = None
+    assertions: bool = False
+    fp32_default: str | None = None
+    without_preconditions: bool = False
+
+    enable_iisan = False
+
+    def hash(self) -> str:
+        return digest_of(repr(self))
+
+
+OUR_OPTIONS = frozenset(Options.__dataclass_fields__)
+
+
+def as_tritons(options: Options, target: Any) -> CUDAOptions:
+    parsed = parse_target(target)
+    known = {name: value for name, value in vars(options).items() if name in CUDAOptions.__dataclass_fields__}
+    arch = f"sm{parsed.capability}" if parsed.is_gpu else None
+    return CUDAOptions(**known, backend_name="cuda" if parsed.is_gpu else "cpu", arch=arch)
+
+
 class BaseBackend:
+    supports_native_tensor_specialization = True
+    binary_ext = "object"
+
     def __init__(self, target: GPUTarget) -> None:
         if not self.supports_target(target):
             raise SettingError(f"Tegula compiles for cpu and cuda, but the target is {target.backend!r}")
@@ -35,18 +96,57 @@ class BaseBackend:
     def hash(self) -> str:
         return f"{self.target.backend}-{self.target.arch}-{settings.target}-{Options.resolve({})}"
 
-    def parse_options(self, options: Mapping[str, Any]) -> SimpleNamespace:
-        parsed = Options.resolve({name: value for name, value in options.items() if name in OPTION_NAMES})
-        return SimpleNamespace(
-            **dataclasses.asdict(parsed),
-            backend_name=self.target.backend,
-            warp_size=self.target.warp_size,
-            supported_fp8_dtypes=("fp8e4nv", "fp8e5"),
-        )
+    def parse_options(self, options: Mapping[str, Any]) -> CUDAOptions:
+        known = {name: value for name, value in options.items() if name in OPTION_NAMES}
+        return as_tritons(Options.resolve(_without_own_arch(known, self.target)), self.target)
+
+    def pack_metadata(self, metadata: Any) -> tuple[int, int, int]:
+        return metadata.num_warps, metadata.num_ctas, metadata.shared
+
+    def get_module_map(self) -> dict[str, ModuleType]:
+        """Empty, since one `libdevice` serves every target."""
+        return {}
+
+    @staticmethod
+    def parse_attr(desc: str) -> list[list[Any]]:
+        return [["tt.divisibility", 16]] if "D" in desc else []
+
+    @staticmethod
+    def get_int_specialization(arg: int, **kwargs: Any) -> str:
+        return "D" if kwargs.get("align") and arg % 16 == 0 else ""
+
+    @staticmethod
+    def get_tensor_specialization(arg: Any, **kwargs: Any) -> str:
+        return BaseBackend.get_int_specialization(arg.data_ptr(), **kwargs)
+
+
+class CUDABackend(BaseBackend):
+    binary_ext = "cubin"
+
+    @staticmethod
+    def supports_target(target: GPUTarget) -> bool:
+        return target.backend == "cuda"
+
+    def parse_options(self, opts: Mapping[str, Any]) -> CUDAOptions:
+        return super().parse_options(opts)
+
+    def get_target_name(self, options: Any) -> str:
+        return f"cuda:{options.arch.removeprefix('sm')}"
 
 
 def make_backend(target: GPUTarget) -> BaseBackend:
-    return BaseBackend(target)
+    return CUDABackend(target) if target.backend == "cuda" else BaseBackend(target)
+
+
+def _without_own_arch(options: Mapping[str, Any], target: Any) -> dict[str, Any]:
+    """Parsed options name their target's architecture, which asks for nothing."""
+    own = f"sm{parse_target(target).capability}"
+    return {name: value for name, value in options.items() if name != "arch" or value != own}
+
+
+def get_cache_key(src: Any, backend: BaseBackend, backend_options: Any, env_vars: Mapping[str, str]) -> str:
+    parts = triton_key(), src.hash(), backend.hash(), backend_options.hash(), str(sorted(env_vars.items()))
+    return "-".join(parts)
 
 
 def triton_key() -> str:
@@ -55,7 +155,7 @@ def triton_key() -> str:
 
 
 def compile(
-    src: Any, target: Any = None, options: Mapping[str, Any] | None = None
+    src: Any, target: Any = None, options: Mapping[str, Any] | None = None, _env_vars: Any = None
 ) -> compiler.CompiledKernel:
     if target is None:
         from tegula.compat.shims.driver import driver
@@ -63,7 +163,7 @@ def compile(
         target = driver.active.get_current_target()
     if getattr(target, "backend", None) == "cpu":
         target = place(getattr(src, "name", ""), []).target  # Host arrays go wherever TEGULA_TARGET says.
-    options = dict(options or {})
+    options = _without_own_arch(options or {}, target)
     # Inductor always asks for `debug`, and means no more than that its assertions should run.
     if options.get("debug") and options.get("sanitize_overflow") is False:
         options |= {"debug": False, "assertions": True}

@@ -1,5 +1,17 @@
 """`triton.runtime.interpreter`."""
 
+from __future__ import annotations
 
-class InterpretedFunction:
-    """For `isinstance`, which always says no: the interpreter here is a target, not a kind of function."""
+from typing import Any
+
+from tegula.runtime import JITFunction, LaunchPlan
+from tegula.targets import Target
+
+
+class InterpretedFunction(JITFunction[Any]):
+    """A kernel that always runs on the interpreter. `@jit` never makes one: it follows the settings."""
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> LaunchPlan:
+        usual = super().plan(*args, **kwargs)
+        placement = usual.binding.place(Target("interpret"))
+        return LaunchPlan(self, usual.arguments, kwargs, usual.binding, placement, usual.options)

@@ -6,12 +6,11 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tegula import hooks, settings
+from tegula.compat.shims.variable_knobs import TRUE_WORDS, Env, base_knobs, env, setenv
 from tegula.errors import warn_of_no_effect
-
-_TRUE = ("1", "true", "yes", "y", "on")
 
 
 @dataclass
@@ -26,6 +25,10 @@ class Knob:
     def __post_init__(self) -> None:
         self.name, self._value = "", self.default
         self._seen: str | None = None
+
+    @property
+    def key(self) -> str | None:
+        return self.variable
 
     def read(self) -> Any:
         return self._value
@@ -42,7 +45,7 @@ class Knob:
         text = os.environ.get(self.variable or "") or None
         if text != self._seen:
             is_flag = isinstance(self.default, bool)
-            self._take(self.default if text is None else text.lower() in _TRUE if is_flag else text)
+            self._take(self.default if text is None else text.lower() in TRUE_WORDS if is_flag else text)
             self._seen = text
 
     def _take(self, value: Any) -> None:
@@ -87,8 +90,12 @@ class SettingKnob(Knob):
         """As in Triton, child processes get the value too."""
         value = getattr(value, "path", value)
         super().assign(value)
-        self._seen = None if value is None else str(int(value) if isinstance(value, bool) else value)
-        self._export(self._seen)
+        if self.variable:
+            setenv(
+                self.variable,
+                None if value is None else str(int(value) if isinstance(value, bool) else value),
+            )
+            self._seen = os.environ.get(self.variable) or None
 
     def _take(self, value: Any) -> None:
         is_ours = getattr(settings, self.setting) in (self._written, None, self.default)
@@ -130,43 +137,86 @@ class HookKnob(Knob):
         return lambda: self.assign(saved)
 
 
-class KnobGroup:
-    _knobs: dict[str, Knob]
+class KnobGroup(base_knobs):
+    """The live knobs of one subject, or a copy of them that is set aside until `take_over`."""
 
-    def __init__(self, name: str, /, **knobs: Knob) -> None:
-        vars(self).update(_name=name, _knobs=knobs)
+    _name: ClassVar[str]
+    _knobs: ClassVar[dict[str, Knob]]
+
+    def __init_subclass__(cls, **knobs: Knob) -> None:
+        if knobs or not hasattr(cls, "_knobs"):
+            cls._name, cls._knobs = cls.__name__.removesuffix("_knobs"), knobs
         for key, knob in knobs.items():
-            knob.name = f"{name}.{key}"
+            knob.name = f"{cls._name}.{key}"
 
     def __getattr__(self, name: str) -> Any:
-        if name not in vars(self).get("_knobs", ()):
+        if name not in self._knobs:
             raise AttributeError(f"triton.knobs has no knob `{name}` here in Tegula")
-        self._knobs[name].follow_variable()
-        return self._knobs[name].read()
+        with self._in_force():
+            self._knobs[name].follow_variable()
+            return self._knobs[name].read()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self._knobs:
             self._knobs[name] = Knob()
             self._knobs[name].name = f"{self._name}.{name}"
-        self._knobs[name].follow_variable()
-        self._knobs[name].assign(value)
+        with self._in_force():
+            knob = self._knobs[name]
+            knob.follow_variable()
+            knob.assign(knob.default if isinstance(value, Env) else value)
 
     def __delattr__(self, name: str) -> None:
-        setattr(self, name, self._knobs[name].default)
+        setattr(self, name, env)
 
     @property
-    def knobs(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name, knob in self._knobs.items() if knob.variable}
+    def knob_descriptors(self) -> dict[str, Any]:
+        return {name: knob for name, knob in self._knobs.items() if knob.variable}
 
     def follow_variables(self) -> None:
         for knob in self._knobs.values():
             knob.follow_variable()
 
+    def _save(self) -> list[Callable[[], None]]:
+        self.follow_variables()
+        return [knob.save() for knob in self._knobs.values()]
+
+    @contextlib.contextmanager
+    def _in_force(self) -> Iterator[None]:
+        if (aside := vars(self).get("_aside")) is None:
+            yield
+            return
+        live = self._save()
+        _restore(aside)
+        try:
+            yield
+        finally:
+            vars(self)["_aside"] = self._save()
+            _restore(live)
+
+    def copy(self) -> KnobGroup:
+        made = type(self)()
+        with self._in_force():
+            vars(made)["_aside"] = self._save()
+        return made
+
+    def take_over(self, live: KnobGroup) -> None:
+        """Puts a copy in force, and sets `live` aside as it is."""
+        if (aside := vars(self).pop("_aside", None)) is not None:
+            vars(live)["_aside"] = self._save()
+            _restore(aside)
+
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """Undoes the changes that are made inside it."""
-        self.follow_variables()
-        with contextlib.ExitStack() as stack:
-            for knob in self._knobs.values():
-                stack.callback(knob.save())
+        with self._in_force():
+            saved = self._save()
+        try:
             yield
+        finally:
+            with self._in_force():
+                _restore(saved)
+
+
+def _restore(saved: list[Callable[[], None]]) -> None:
+    for restore in reversed(saved):
+        restore()

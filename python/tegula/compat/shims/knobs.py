@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 from tegula import hooks, settings
+from tegula.backends.interface import Options
 from tegula.backends.nvidia import toolchain
 from tegula.backends.nvidia.architectures import OLDEST_CUDA
 from tegula.compat.shims.knob_groups import HookKnob, Knob, KnobGroup, SettingKnob
+from tegula.compat.shims.variable_knobs import NvidiaTool
 from tegula.compiler.cache import cache_folder
 from tegula.errors import ToolchainError, warn_of_no_effect
 from tegula.frontend.dependencies import MISSING, Watch, raw_environment
@@ -53,8 +55,8 @@ def _is_wanted_ptxas(path: str) -> bool:
     return False
 
 
-def _tool(name: str) -> SimpleNamespace:
-    return SimpleNamespace(path=toolchain.program(name), version=toolchain.version(name).rpartition(".")[0])
+def _tool(name: str) -> NvidiaTool:
+    return NvidiaTool(path=toolchain.program(name), version=toolchain.version(name).rpartition(".")[0])
 
 
 def _ptxas(variable: str) -> SettingKnob:
@@ -63,8 +65,17 @@ def _ptxas(variable: str) -> SettingKnob:
     )
 
 
+class _ToolKnob(Knob):
+    def read(self) -> NvidiaTool | None:
+        """None if the tool is not installed."""
+        try:
+            return NvidiaTool.from_path(self._value or toolchain.program(self.name.partition(".")[2]))
+        except ToolchainError:
+            return None
+
+
 class _UncalledHooks(hooks.HookChain):
-    def add(self, hook: Callable[..., Any]) -> None:
+    def add(self, func: Callable[..., Any]) -> None:
         warn_of_no_effect("triton.knobs.runtime.kernel_unload_hook")
 
 
@@ -72,8 +83,8 @@ def _inert(prefix: str, names: str, default: Any = None) -> dict[str, Knob]:
     return {name: Knob(prefix + name.upper(), default) for name in names.split()}
 
 
-runtime = KnobGroup(
-    "runtime",
+class runtime_knobs(
+    KnobGroup,
     debug=_flag("TRITON_DEBUG", "debug"),
     interpret=SettingKnob(
         "TRITON_INTERPRET",
@@ -91,9 +102,11 @@ runtime = KnobGroup(
     kernel_unload_hook=Knob(default=_UncalledHooks()),
     add_stages_inspection_hook=Knob(),
     override_arch=Knob("TRITON_OVERRIDE_ARCH"),
-)
-compilation = KnobGroup(
-    "compilation",
+): ...
+
+
+class compilation_knobs(
+    KnobGroup,
     always_compile=_flag("TRITON_ALWAYS_COMPILE", "always_compile"),
     store_binary_only=_flag("TRITON_STORE_BINARY_ONLY", "store_binary_only"),
     dump_ir=_folder_switch("TRITON_KERNEL_DUMP", "dump"),
@@ -104,9 +117,11 @@ compilation = KnobGroup(
     use_ir_loc=Knob("USE_IR_LOC"),
     dump_ir_extract_di_local_variables=Knob("LLVM_EXTRACT_DI_LOCAL_VARIABLES", False),
     **_inert("TRITON_", "enable_asan disable_line_info front_end_debugging fpsan_homomorphic_casts", False),
-)
-cache = KnobGroup(
-    "cache",
+): ...
+
+
+class cache_knobs(
+    KnobGroup,
     dir=SettingKnob(
         "TRITON_CACHE_DIR",
         setting="cache_dir",
@@ -118,47 +133,104 @@ cache = KnobGroup(
     home_dir=Knob("TRITON_HOME", os.path.expanduser("~/")),
     manager_class=Knob("TRITON_CACHE_MANAGER"),
     remote_manager_class=Knob("TRITON_REMOTE_CACHE_BACKEND"),
-)
-autotuning = KnobGroup(
-    "autotuning",
+):
+    def get_triton_dir(self, dirname: str) -> str:
+        return os.path.join(self.home_dir, ".triton", dirname)
+
+
+class autotuning_knobs(
+    KnobGroup,
     print=_flag("TRITON_PRINT_AUTOTUNING", "print_tuning"),
     cache=Knob("TRITON_CACHE_AUTOTUNING", False, warns=False),
-    listener=Knob(),
-)
-language = KnobGroup(
-    "language",
+    listener=HookKnob(chain=hooks.tuning_listener, is_single=True),
+): ...
+
+
+class language_knobs(
+    KnobGroup,
     fp32_default=SettingKnob("TRITON_F32_DEFAULT", setting="fp32_default"),
     default_fp_fusion=_flag("TRITON_DEFAULT_FP_FUSION", "default_fp_fusion", True),
     force_disable_fp_fusion=_flag("TRITON_FORCE_DISABLE_FP_FUSION", "force_disable_fp_fusion"),
-)
-nvidia = KnobGroup(
-    "nvidia",
+):
+    def fp_fusion_enabled(self, requested: bool | None) -> bool:
+        return Options.resolve({"enable_fp_fusion": requested}).enable_fp_fusion
+
+
+class nvidia_knobs(
+    KnobGroup,
     ptxas_blackwell=_ptxas("TRITON_PTXAS_BLACKWELL_PATH"),
     ptxas=_ptxas("TRITON_PTXAS_PATH"),
     libdevice_path=SettingKnob("TRITON_LIBDEVICE_PATH", setting="libdevice_path"),
     ptxas_options=SettingKnob("PTXAS_OPTIONS", setting="ptx_options"),
     disable_ptxas_opt=_flag("DISABLE_PTXAS_OPT", "disable_ptxas_opt"),
-    cuobjdump=Knob("TRITON_CUOBJDUMP_PATH"),
-    nvdisasm=Knob("TRITON_NVDISASM_PATH"),
+    cuobjdump=_ToolKnob("TRITON_CUOBJDUMP_PATH"),
+    nvdisasm=_ToolKnob("TRITON_NVDISASM_PATH"),
     dump_nvptx=Knob("NVPTX_ENABLE_DUMP", False),
     dump_ptxas_log=Knob("TRITON_DUMP_PTXAS_LOG", False),
     **_inert("TRITON_", "mock_ptx_version libcuda_path"),
-)
-# Tegula builds no C at run time and has no remote cache, AMD back end or Proton. Any assignment warns.
-build = KnobGroup("build", cc=Knob(), impl=Knob(), **_inert("TRITON_", "cudacrt_path cudart_path"))
-redis = KnobGroup("redis", **_inert("TRITON_REDIS_", "host port key_format"))
-amd, proton = KnobGroup("amd"), KnobGroup("proton")
-# What Triton's C++ reads.
-_native = KnobGroup(
-    "native",
+): ...
+
+
+# These two serve only what libraries build and cache through `triton.runtime`.
+class build_knobs(
+    KnobGroup,
+    cc=Knob("CC", warns=False),
+    impl=Knob(warns=False),
+    cudacrt_path=Knob("TRITON_CUDACRT_PATH", warns=False),
+    cudart_path=Knob("TRITON_CUDART_PATH", warns=False),
+):
+    @property
+    def backend_dirs(self) -> set[str]:
+        return {self.cudacrt_path, self.cudart_path} - {None}
+
+
+class redis_knobs(
+    KnobGroup,
+    host=Knob("TRITON_REDIS_HOST", "localhost"),
+    port=Knob("TRITON_REDIS_PORT", 6379),
+    key_format=Knob("TRITON_REDIS_KEY_FORMAT", "triton:{key}:{filename}"),
+): ...
+
+
+# Any assignment to these two warns.
+class amd_knobs(KnobGroup): ...
+
+
+class proton_knobs(KnobGroup): ...
+
+
+class native_knobs(
+    KnobGroup,
     **_inert(
         "", "disable_mma_v3 disable_mma_v5 mlir_enable_timing llvm_ir_enable_dump llvm_enable_timing", False
     ),
     **_inert("", "disable_llvm_opt mlir_enable_dump mlir_enable_diagnostics llvm_pass_plugin_path"),
     **_inert("TRITON_", "enable_llvm_debug reproducer_path plugin_paths default_backend"),
-)
+):
+    """What Triton's C++ reads."""
 
-_GROUPS = runtime, compilation, cache, autotuning, language, nvidia, build, redis, _native
+
+runtime, compilation, cache, autotuning = (
+    runtime_knobs(),
+    compilation_knobs(),
+    cache_knobs(),
+    autotuning_knobs(),
+)
+language, nvidia, build, redis = language_knobs(), nvidia_knobs(), build_knobs(), redis_knobs()
+amd, proton = amd_knobs(), proton_knobs()
+
+
+class KnobsModule(ModuleType):
+    """`triton.knobs`, where assigning a copy of a group puts it in force."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, KnobGroup) and isinstance(live := vars(self).get(name), KnobGroup):
+            value.take_over(live)
+            globals()[name] = value
+        super().__setattr__(name, value)
+
+
+_GROUPS = runtime, compilation, cache, autotuning, language, nvidia, build, redis, native_knobs()
 _WATCHED = (
     *(b"TRITON_F32_DEFAULT", b"TRITON_DEFAULT_FP_FUSION", b"TRITON_FORCE_DISABLE_FP_FUSION"),
     *(b"TRITON_LIBDEVICE_PATH", b"PTXAS_OPTIONS"),
