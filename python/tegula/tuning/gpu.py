@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from tegula import cuda, sim
+from tegula.arguments.pointers import torch_uses_a_gpu
 from tegula.backends.interface import Buffer
 from tegula.cuda import contexts, driver, streams
 from tegula.tuning import workspace
@@ -32,8 +33,7 @@ def is_in_use() -> bool:
 
 
 def _torch_cuda() -> Any:
-    torch = sys.modules.get("torch")
-    return torch.cuda if torch is not None and torch.cuda.is_initialized() else None
+    return sys.modules["torch"].cuda if torch_uses_a_gpu() else None
 
 
 def _handle(stream: int | None) -> int:
