@@ -31,12 +31,12 @@ def python(request):
 
 @pytest.fixture
 def child(tmp_path):
-    def run(*command, status=0, **variables):
+    def run(*command, status=0, folder=tmp_path, **variables):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
         environment |= {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"), **variables}
         done = subprocess.run(
             list(map(str, command)),
-            cwd=tmp_path,
+            cwd=folder,
             env=environment,
             capture_output=True,
             text=True,

@@ -1,7 +1,9 @@
 """`import triton` as Tegula: by `install()`, `tegula run` and pytest."""
 
 import ast
+import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +31,11 @@ if __name__ == "__main__":
     sys.exit(7)
 """
 TEGULA = sys.executable, "-m", "tegula"
+
+
+def test_nothing_of_tritons_surface_is_missing(child):
+    output = child(sys.executable, "-m", "tools.triton_surface", folder=Path(__file__).parents[2])
+    assert int(re.search(r"(\d+) names and members checked, 0 differences", output)[1]) > 2000
 
 
 def test_module_paths(aliased_checks, python):

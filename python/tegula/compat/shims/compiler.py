@@ -6,7 +6,7 @@ import dataclasses
 import enum
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from tegula import compiler, settings
 from tegula.arguments import place
@@ -15,6 +15,8 @@ from tegula.compat.modules import VERSION as VERSION
 from tegula.compiler.identity import compiler_digest, digest_of
 from tegula.errors import SettingError
 from tegula.targets import WARP_SIZE, parse_target
+
+_Class = TypeVar("_Class")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,17 @@ class Language(enum.Enum):
     GLUON = 1
 
 
+def _with_our_options(cls: type[_Class]) -> type[_Class]:
+    """So that options which a library parses and passes on still ask for the same kernel."""
+    for option in dataclasses.fields(Options):
+        if option.name not in cls.__annotations__:
+            cls.__annotations__[option.name] = option.type
+            setattr(cls, option.name, option.default)
+    return cls
+
+
 @dataclasses.dataclass(frozen=True)
+@_with_our_options
 class CUDAOptions:
     """Triton's fields, and then our own. The CPU has the same."""
 
@@ -60,9 +72,6 @@ class CUDAOptions:
     instrumentation_mode: str = ""
     fpsan_homomorphic_casts: bool = False
     min_shared_mem: int | None = None
-    assertions: bool = False
-    fp32_default: str | None = None
-    without_preconditions: bool = False
 
     enable_iisan = False
 
@@ -75,9 +84,8 @@ OUR_OPTIONS = frozenset(Options.__dataclass_fields__)
 
 def as_tritons(options: Options, target: Any) -> CUDAOptions:
     parsed = parse_target(target)
-    known = {name: value for name, value in vars(options).items() if name in CUDAOptions.__dataclass_fields__}
     arch = f"sm{parsed.capability}" if parsed.is_gpu else None
-    return CUDAOptions(**known, backend_name="cuda" if parsed.is_gpu else "cpu", arch=arch)
+    return CUDAOptions(**vars(options), backend_name="cuda" if parsed.is_gpu else "cpu", arch=arch)
 
 
 class BaseBackend:
