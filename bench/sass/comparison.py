@@ -11,6 +11,7 @@ a warp that only issues `tcgen05.mma` for them is left out.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -91,12 +92,11 @@ def _unrolled_by_llvm(ours: Code, theirs: Code, scale: Fraction) -> int:
 
 
 def _innermost(program: Program, lines: list[int]) -> list[int]:
-    spans = {line: program.loops[line] for line in lines}
-    return [
-        a
-        for a in lines
-        if not any(spans[b].start in spans[a] and len(spans[b]) < len(spans[a]) for b in lines)
-    ]
+    def holds(a: int, b: int) -> bool:
+        pairs = itertools.product(program.copies[a], program.copies[b])
+        return a != b and any(inner.start in outer and len(inner) < len(outer) for outer, inner in pairs)
+
+    return [a for a in lines if not any(holds(a, b) for b in lines)]
 
 
 def _hot_loops(ours: Program, theirs: Program) -> list[int]:
@@ -104,7 +104,7 @@ def _hot_loops(ours: Program, theirs: Program) -> list[int]:
     with_dots = [
         line for line in common if any(work_of(x.body(line))["multiply-adds"] for x in (ours, theirs))
     ]
-    return _innermost(ours, with_dots or common)
+    return _innermost(theirs, _innermost(ours, with_dots or common))
 
 
 def _whole(program: Program, other: Program) -> tuple[Weighted, str]:

@@ -98,6 +98,16 @@ def work_of(code: Code) -> Counter[str]:
     return work
 
 
+def _widened(line: int, code: Code, nodes: Sequence[ast.For | ast.While]) -> int:
+    """An outer loop may have no instruction at its own line, but most lie outside the inner one."""
+
+    def count(node: ast.For | ast.While) -> int:
+        return sum(node.lineno <= each.line <= node.end_lineno for each in code)
+
+    around = [node for node in nodes if node.lineno <= line <= node.end_lineno]
+    return max(node.lineno for node in around if 2 * count(node) >= max(map(count, around)))
+
+
 def _program(instructions: list[Instruction], back_edges: list[range], source: str) -> Program:
     nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, (ast.For, ast.While))]
     program = Program(instructions, {}, {}, {})
@@ -117,7 +127,7 @@ def _program(instructions: list[Instruction], back_edges: list[range], source: s
             if names & {"LDS", "SHFL", "BAR"}:  # Any other is on a rare path of libdevice.
                 program.own_loops[span] = trips_of(instructions, span)
         else:
-            line = closing if closing in headers else min(headers)
+            line = _widened(closing if closing in headers else min(headers), code, nodes)
             program.copies.setdefault(line, []).append(span)
             if line not in program.loops or amount(span) > amount(program.loops[line]):
                 program.loops[line] = span

@@ -16,6 +16,7 @@ from tegula.backends.nvidia.architectures import LANES
 from tegula.backends.nvidia.lowering.elementwise import FUNCTIONS, assemble
 from tegula.backends.nvidia.lowering.emitter import Reg
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile
+from tegula.backends.nvidia.lowering.pairs import combine_registers
 from tegula.errors import CompilationError
 
 _Row = Sequence[Reg]
@@ -119,6 +120,18 @@ class _Combiner:
         layout, rows, lanes = self._layout, _rows(self._sources), self._layout.lanes
         # A scan takes up each step of its fold. Otherwise the first lane's result will do.
         is_shared = any(isinstance(user, ir.ScanAcrossOp) for user in ir.users_of(self._op.sources[0]))
+        own = [bit for bit in bits if bit & layout.register_mask]
+        if self._commutes and own and not is_shared and self._axis not in layout.positions.padded_axes:
+            step = ir.operations_of(self._op.body)[0]
+            tile = combine_registers(
+                self._kernel, step, layout, self._sources[0], own, FUNCTIONS[type(step)](self._kernel, step)
+            )
+            if tile is not None:
+                layout, rows, bits = (
+                    layout.without(sum(own)),
+                    _rows([tile]),
+                    [bit for bit in bits if bit not in own],
+                )
         for at, bit in enumerate(bits):
             if set(bits[at:]) == set(layout.lanes) and (whole := self._by_redux(layout, rows)):
                 rows = whole

@@ -13,8 +13,9 @@ from tegula.analysis.address.axes import NONNEGATIVE
 from tegula.backends.gpu.layouts.algebra import log2
 from tegula.backends.gpu.marks import REPEATS
 from tegula.backends.nvidia.lowering.casts import convert_float, float_to_int, int_to_float, widened
-from tegula.backends.nvidia.lowering.emitter import Attributes, Reg
+from tegula.backends.nvidia.lowering.emitter import Reg
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile, type_of
+from tegula.backends.nvidia.lowering.pairs import each_pair, pairs_of
 from tegula.backends.nvidia.lowering.scalars import Scalars, width_of
 
 Function = Callable[..., Reg]
@@ -23,12 +24,6 @@ _Maker = Callable[..., Function]
 
 _FOLDED_OFFSET = 1 << 16
 _FEW_COORDINATES = 4
-
-
-def contraction(kernel: GpuKernel) -> Attributes:
-    return (
-        (("fastmathFlags", "#llvm.fastmath<contract>"),) if kernel.metadata.options.enable_fp_fusion else ()
-    )
 
 
 def _repeats(kernel: GpuKernel, op: ir.Operation) -> int:
@@ -55,7 +50,7 @@ def _intrinsic(name: str) -> _Maker:
 
 def _float_op(name: str) -> _Maker:
     return lambda kernel, op: functools.partial(
-        kernel.code.pure, name, type_of(op.result), attributes=contraction(kernel)
+        kernel.code.pure, name, type_of(op.result), attributes=kernel.contraction
     )
 
 
@@ -259,6 +254,8 @@ def _each_register(kernel: GpuKernel, op: ir.Elementwise) -> Tile:
     operands = kernel.tiles_of(op.operands)
     if not operands:
         return dict.fromkeys(registers, function())
+    if bit := pairs_of(kernel, op, kernel.layout_of(op.result)):
+        return each_pair(kernel, op, bit, function)
     repeats = _repeats(kernel, op)
     # A select's condition may be a scalar. Broadcasts repeat whole rows of operands, which are done once.
     rows = list(

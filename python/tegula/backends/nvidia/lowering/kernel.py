@@ -17,7 +17,7 @@ from tegula.backends.interface import Metadata
 from tegula.backends.launches import GpuLaunch
 from tegula.backends.nvidia.architectures import LANES
 from tegula.backends.nvidia.chip import architecture_of
-from tegula.backends.nvidia.lowering.emitter import Reg, call_attributes, quoted
+from tegula.backends.nvidia.lowering.emitter import Attributes, Reg, call_attributes, quoted
 from tegula.backends.nvidia.lowering.scalars import Scalars, register_type, width_of
 from tegula.backends.nvidia.lowering.tensor_maps import TensorMaps
 from tegula.errors import CompilationError
@@ -44,6 +44,11 @@ class GpuKernel:
         self.metadata = metadata
         self._source, self._rules = ir.kernel_of(module), rules
         self.architecture = architecture_of(self._source)
+        self.uses_tensor_memory = any(
+            isinstance(op, ir.UseTMemOp) for op in ir.operations_of(self._source.body)
+        )
+        fuses = metadata.options.enable_fp_fusion
+        self.contraction: Attributes = (("fastmathFlags", "#llvm.fastmath<contract>"),) if fuses else ()
         self.tiles: dict[ir.Value, Tile] = {}
         self.unemitted: list[ir.Value] = []
         """The results of the present block since its last loop or branch, perhaps not yet emitted."""

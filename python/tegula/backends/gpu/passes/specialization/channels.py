@@ -54,6 +54,12 @@ class Channel:
         self._lent = make_mbarriers(start, self._slots, signature.lent)
         self._returned = make_mbarriers(start, self._slots, signature.returned)
         self._slot, self._previous, self._parity = (variables.new(0) for _ in range(3))
+        self._has_own_count = True
+
+    def keep_step_with(self, other: Channel) -> None:
+        """It has as many slots, and advances in the same places, so one count serves both."""
+        self._slot, self._previous, self._parity = other._slot, other._previous, other._parity
+        self._has_own_count = False
 
     def _at(self, builder: ir.Builder, ring: ir.Value, variable: int) -> ir.Value:
         if self._slots == 1:
@@ -85,6 +91,8 @@ class Channel:
         arrive(role, builder, self._at(builder, self._returned, self._previous), exists)
 
     def advance(self, builder: ir.Builder) -> None:
+        if not self._has_own_count:
+            return
         variables, one = self._variables, builder.constant(1, "i32")
         slot, parity = (variables.read(builder, each) for each in (self._slot, self._parity))
         if self._slots > 1:

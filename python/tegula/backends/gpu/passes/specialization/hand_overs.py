@@ -81,6 +81,7 @@ class HandOvers:
         every, rebuilt = find_shared(kernel), ir.find(kernel, ir.TensorMapOp)
         self._keep_memory_order()
         self._open_channels(every)
+        self._share_counts()
         late = self._defer_dots()
         self._close_channels()
         self._await_loads_before(rebuilt)
@@ -121,6 +122,15 @@ class HandOvers:
                     break
             latest[key] = loops, channel
             self._channels[shared] = channel
+
+    def _share_counts(self) -> None:
+        leaders: dict[object, Channel] = {}
+        for channel in dict.fromkeys(self._channels.values()):
+            users = [shared for shared, used in self._channels.items() if used is channel]
+            places = frozenset((shared.block, shared.slots) for shared in users)
+            ends_blocks = channel.owner == Role.PRODUCER and all(x.block != self._kernel.body for x in users)
+            if ends_blocks and (leader := leaders.setdefault(places, channel)) is not channel:
+                channel.keep_step_with(leader)
 
     def _behind(self, ops: Iterable[ir.Operation]) -> ir.Builder:
         """At the kernel's top level."""
