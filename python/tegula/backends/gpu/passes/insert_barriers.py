@@ -49,8 +49,8 @@ class _Access(NamedTuple):
     """Part of a TMA store, which only `wait_stores` ends."""
     asynchronous: bool = False
     """Made through the async proxy."""
-    is_read_back: bool = False
-    """A read of the same bytes follows, so the fence that it gets serves this write too."""
+    is_unfenced: bool = False
+    """It needs no proxy fence: a wait on an mbarrier, or a write whose bytes a read with a fence follows."""
     tensor_maps: bool = False
     """Whether it touches those that the kernel builds."""
     site: Site | None = None
@@ -136,7 +136,7 @@ class _Hazards:
                     commutes=_commuting_kind(op),
                     storing=storing,
                     asynchronous=asynchronous and not is_tmem(buffer),
-                    is_read_back=isinstance(op, ir.ScratchWrite),
+                    is_unfenced=isinstance(op, (ir.ScratchWrite, ir.MBarrierWaitOp)),
                     ring=ir.producer_of(root_of(buffer)) if self._has_partitions else None,
                 )
         if isinstance(op, ir.FreeTMemOp):
@@ -201,7 +201,7 @@ class _Hazards:
         return frozenset(
             access
             for access in pending
-            if not (access.asynchronous or access.is_read_back)
+            if not (access.asynchronous or access.is_unfenced)
             and any((access.writes or other.writes) and self._overlap(access, other) for other in later)
         )
 
