@@ -105,7 +105,11 @@ MISTAKES = [
     ("tl.load(block, mask=m)", None, "takes boundary_check, and no mask"),
     ("tl.make_tensor_descriptor(p, [8, 8], [8, 2], [4, 4])", None, "last stride"),
     ("tl.atomic_add(p, 1, sem='strong')", None, "sem must be one of"),
-    ("tl.inline_asm_elementwise('', '=f,f', [x], tl.float32, True, 1)", None, "cannot run on the target"),
+    (
+        "tl.inline_asm_elementwise('exit;', '=f,f', [x], tl.float32, True, 1)",
+        None,
+        "cannot run on the target",
+    ),
     ("tl.tensor(p, tl.int32)", None, "needs the `.handle` of a int32"),
     ("tl.reduce(x, 0, tile_in_combiner)", None, "cannot compute on tiles"),
 ]

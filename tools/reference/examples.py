@@ -678,7 +678,7 @@ def _():
     expect(tl.map_elementwise(halvings, tile([1, 6, 40])), [0, 1, 3])
 
 
-@example("inline_asm_elementwise", needs_nvidia=True)
+@example("inline_asm_elementwise")
 def _():
     bits = tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [tile([7, 8])], tl.int32, True, 1)
     expect(bits, [3, 1])  # NVIDIA only: guard it with `tl.target_info.is_cuda()`.

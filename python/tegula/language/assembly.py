@@ -29,8 +29,8 @@ def _registers(element: DType, pack: int) -> int:
     return -(-pack // max(1, 32 // element.primitive_bitwidth))
 
 
-def _check_operands(asm: str, constraints: str, outputs: int, constants: list[bool]) -> None:
-    """LLVM aborts on assembly whose operands do not add up."""
+def _checked_operands(asm: str, constraints: str, outputs: int, constants: list[bool]) -> list[str]:
+    """The constraint of each. LLVM aborts on assembly whose operands do not add up."""
     inputs = len(constants)
     given = re.sub(r"(,~\{\w+\})*$", "", constraints, count=1).split(",")
     if not all(re.fullmatch(r"(=&?)?[bchrlfdniq]|\d{1,3}", each) for each in given):
@@ -58,18 +58,17 @@ def _check_operands(asm: str, constraints: str, outputs: int, constants: list[bo
     for number in re.findall(r"\$\{?(\d+)", asm.replace("$$", "")):
         if int(number) >= len(given):
             raise CompilationError(f"the assembly uses ${number}, but has only {len(given)} operands")
+    return given
 
 
 @builtin
 def inline_asm_elementwise(
     asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool, pack: int
 ) -> Any:
-    """Applies PTX to `pack` elements of each argument at a time. A tuple of types gives a tuple of tiles."""
-    if not tracer().target.is_gpu:
-        raise CompilationError(
-            f"inline_asm_elementwise is PTX, which cannot run on the target {tracer().target}: "
-            "guard it with `if tl.target_info.is_cuda():`"
-        )
+    """Applies PTX to `pack` elements of each argument at a time. A tuple of types gives a tuple of tiles.
+
+    Assembly that only computes on registers also runs on the CPU and the interpreter.
+    """
     elements = [constant_dtype(each) for each in (dtype if isinstance(dtype, tuple) else (dtype,))]
     inputs = [to_tensor(arg) for arg in (args if isinstance(args, tuple) else (args,))]
     count = constant_int(pack, "pack")
@@ -79,16 +78,24 @@ def inline_asm_elementwise(
     if count > 1 and any(each.is_bool() for each in (*elements, *(x.dtype for x in inputs))):
         raise CompilationError("inline assembly cannot pack bools: cast them to tl.int8")
     constants = [x.known is not None for x in inputs for _ in range(_registers(x.dtype, count))]
-    _check_operands(text, constraints, sum(_registers(each, count) for each in elements), constants)
-    inputs = broadcast_all(*inputs) if inputs else []
-    shape = inputs[0].shape if inputs else ()
+    operands = _checked_operands(text, constraints, sum(_registers(x, count) for x in elements), constants)
     attributes = {
         "text": text,
         "constraints": constraints,
         "is_pure": constant_flag(is_pure, "is_pure"),
         "pack": count,
     }
+    if tracer().target.is_gpu:
+        results = _emit(broadcast_all(*inputs) if inputs else [], elements, attributes)
+    else:
+        from tegula.language.ptx.operands import apply_assembly
+
+        results = apply_assembly(text, operands, inputs, elements, count)
+    return tuple(results) if isinstance(dtype, tuple) else results[0]
+
+
+def _emit(inputs: list[tensor], elements: list[DType], attributes: dict[str, Any]) -> list[tensor]:
+    shape = inputs[0].shape if inputs else ()
     types = [ir_type(element, shape) for element in elements]
     op = tracer().builder.create(dialects.InlineAsmOp, [value.handle for value in inputs], types, attributes)
-    results = [tensor(result, value_type(e, shape)) for result, e in zip(op.results, elements, strict=True)]
-    return tuple(results) if isinstance(dtype, tuple) else results[0]
+    return [tensor(result, value_type(e, shape)) for result, e in zip(op.results, elements, strict=True)]

@@ -166,7 +166,7 @@ RULES: dict[type[ir.Operation], Callable[..., None]] = {
 """Each takes the kernel's state and the operation."""
 
 NEVER_MET: dict[type[ir.Operation], str] = {
-    ir.InlineAsmOp: "inline_asm_elementwise holds PTX, which runs on NVIDIA only",
+    ir.InlineAsmOp: "the front end translates assembly, except for a GPU",
     ir.PoisonOp: "neither the front end nor a pass makes it",
     ir.Compound: "expand-compounds replaces it",
     **dict.fromkeys([ir.MakeViewOp, ir.ViewLoadOp, ir.ViewStoreOp], "expand-views replaces it"),

@@ -213,7 +213,7 @@ NEVER_MET: dict[type[ir.Operation], str] = {
     **dict.fromkeys([ir.ModuleOp, ir.FuncOp], "translation starts inside the kernel"),
     ir.Terminator: "its block hands on its operands",
     **dict.fromkeys([ir.MakeViewOp, ir.ViewAccess], "views are expanded first"),
-    ir.InlineAsmOp: "the front end refuses assembly except for a GPU",
+    ir.InlineAsmOp: "the front end translates assembly, except for a GPU",
     ir.PoisonOp: "neither the front end nor a shared pass makes it",
     **dict.fromkeys(
         [ir.CountTrailingZerosOp, ir.FPToSIOp, ir.FPToUIOp, ir.ExecuteRegionOp],
