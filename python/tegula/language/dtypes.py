@@ -138,16 +138,19 @@ class dtype(base_type):
     def is_bool(self) -> bool:
         return self.name == "int1"
 
-    def is_ptr(self: Any = None) -> bool:
-        return isinstance(self, pointer_type)
+    @staticmethod
+    def is_ptr() -> bool:
+        return False
 
-    def is_block(self: Any = None) -> bool:
-        return isinstance(self, block_type)
+    @staticmethod
+    def is_block() -> bool:
+        return False
 
-    def is_const(self: Any = None) -> bool:
-        return isinstance(self, pointer_type) and self.const
+    @staticmethod
+    def is_const() -> bool:
+        return False
 
-    def is_void(self: Any = None) -> bool:
+    def is_void(self: dtype | None = None) -> bool:
         return self is void
 
     def get_int_max_value(self) -> int:
@@ -187,6 +190,13 @@ class pointer_type(dtype):
         self.primitive_bitwidth, self.itemsize = 64, 8
         self._ir = f"!tile.ptr<{ir_name(storage_type(element_ty))}>"
 
+    @staticmethod
+    def is_ptr() -> bool:
+        return True
+
+    def is_const(self) -> bool:  # type: ignore[override]
+        return self.const
+
     def __repr__(self) -> str:
         return self.name
 
@@ -202,6 +212,10 @@ class block_type(dtype):
 
     def __repr__(self) -> str:
         return self.name
+
+    @staticmethod
+    def is_block() -> bool:
+        return True
 
     @property
     def scalar(self) -> dtype:
