@@ -100,7 +100,7 @@ def _rows(name: str, ours: Prepare, library: Prepare, matrices: int = 1, vectors
     return Benchmark(name, ours, library, dtype, shapes, (16384, 4096), (4, 4096))
 
 
-def _product(
+def product_benchmark(
     name: str,
     ours: Prepare,
     dtype: torch.dtype = torch.float16,
@@ -116,7 +116,7 @@ def _causal_attention(*inputs: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(*batched, is_causal=True).view_as(inputs[0])
 
 
-def _attention(name: str, ours: Prepare, head: int, batch: tuple[int, ...] = ()) -> Benchmark:
+def attention_benchmark(name: str, ours: Prepare, head: int, batch: tuple[int, ...] = ()) -> Benchmark:
     return Benchmark(
         name,
         ours,
@@ -173,17 +173,25 @@ _EXAMPLES = [
     ),
     _rows("softmax", into(softmax.softmax), _SOFTMAX),
     _rows("layer norm", into(layer_norm.layer_norm), _LAYER_NORM, vectors=2),
-    _product("matmul 128x128x32", into(matmul.matmul, **_SMALL_TILE)),
-    _product("matmul 128x256x64", into(matmul.matmul, **_LARGE_TILE)),
-    _product("matmul 128x256x64 in bf16", into(matmul.matmul, **_LARGE_TILE), torch.bfloat16),
-    _product("TMA matmul 128x256x64", into(_host_descriptor_matmul, **_LARGE_TILE), library=F.linear),
-    _product("descriptor matmul 128x256x64", into(descriptor_matmul.descriptor_matmul, **_LARGE_TILE)),
-    _attention("attention 64", into(attention.attention, (128, 64), num_warps=4, num_stages=3), 64),
-    _attention("attention 128", into(attention.attention, (128, 64), num_warps=8, num_stages=3), 128),
+    product_benchmark("matmul 128x128x32", into(matmul.matmul, **_SMALL_TILE)),
+    product_benchmark("matmul 128x256x64", into(matmul.matmul, **_LARGE_TILE)),
+    product_benchmark("matmul 128x256x64 in bf16", into(matmul.matmul, **_LARGE_TILE), torch.bfloat16),
+    product_benchmark(
+        "TMA matmul 128x256x64", into(_host_descriptor_matmul, **_LARGE_TILE), library=F.linear
+    ),
+    product_benchmark(
+        "descriptor matmul 128x256x64", into(descriptor_matmul.descriptor_matmul, **_LARGE_TILE)
+    ),
+    attention_benchmark("attention 64", into(attention.attention, (128, 64), num_warps=4, num_stages=3), 64),
+    attention_benchmark(
+        "attention 128", into(attention.attention, (128, 64), num_warps=8, num_stages=3), 128
+    ),
 ]
 _OPS = [
-    _product("ops.matmul", calling(ops.matmul), torch.bfloat16),
-    _attention("ops.attention", calling(functools.partial(ops.attention, causal=True)), 128, batch=(1,)),
+    product_benchmark("ops.matmul", calling(ops.matmul), torch.bfloat16),
+    attention_benchmark(
+        "ops.attention", calling(functools.partial(ops.attention, causal=True)), 128, batch=(1,)
+    ),
     _rows("ops.softmax", calling(ops.softmax), _SOFTMAX),
     _rows("ops.layer_norm", calling(ops.layer_norm), _LAYER_NORM, vectors=2),
     _rows(

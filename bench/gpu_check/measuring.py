@@ -22,9 +22,10 @@ import tegula
 
 from . import device, peers
 from .benchmarks import BENCHMARKS, Benchmark, Prepare, ServingBenchmark, Work
+from .peak import PEAK
 from .timing import Timer
 
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2, torch.float8_e4m3fn: 3e-2}
 _ROUNDS = 2
 
 
@@ -167,7 +168,7 @@ def test_ceilings(bench: Bench, record_property: Callable[[str, Any], None]) -> 
     record_property("ceilings", bench.ceilings())
 
 
-@pytest.mark.parametrize("case", BENCHMARKS, ids=lambda case: case.name.replace(" ", "-"))
+@pytest.mark.parametrize("case", BENCHMARKS + PEAK, ids=lambda case: case.name.replace(" ", "-"))
 def test_benchmark(
     case: Benchmark | ServingBenchmark, bench: Bench, record_property: Callable[[str, Any], None]
 ) -> None:

@@ -61,6 +61,7 @@ def launching_with_triton(device: str) -> Iterator[None]:
     def launch(kernel: Any, grid: Any, *args: Any, **kwargs: Any) -> None:
         launched.append(kernel)
         kwargs.pop("assertions", None)  # Triton has them only in debug builds.
+        kwargs.pop("specialize_warps", None)  # It has only the hint on a loop.
         triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
         translated(kernel.fn)[grid](*map(_argument_in_triton, args), **kwargs)
 

@@ -103,6 +103,8 @@ def test_a_serving_kernel_is_checked_before_it_is_timed(gpu, monkeypatch):
 @pytest.mark.slow
 def test_every_row_of_the_sass_table_is_timed():
     from bench.gpu_check.benchmarks import BENCHMARKS
+    from bench.gpu_check.peak import PEAK
     from bench.sass.cases import cases
+    from bench.sass.peak import peak_cases
 
-    assert cases().keys() <= {each.name for each in BENCHMARKS}
+    assert (cases() | peak_cases("sm_100")).keys() <= {each.name for each in BENCHMARKS + PEAK}

@@ -10,8 +10,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ops.op_cases import MAIN, VARIANTS, attention
-from tegula import ArgumentError, KernelFault, ops
+import tegula
+from ops.op_cases import MAIN, VARIANTS, attention, matmul
+from tegula import ArgumentError, KernelFault, cuda, ops, sim
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -52,6 +53,21 @@ def test_bfloat16(target, device, name):
 @pytest.mark.parametrize("name", ["matmul", "attention", "rms_norm"])
 def test_float16(target, device, name):
     check(MAIN[name], torch.float16, device)
+
+
+def test_the_large_tiles_of_attention(target, device):
+    check(attention(2, 1, 70, 150, 48, causal=True), torch.bfloat16, device)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("arch", ["sm_90"])
+def test_the_persistent_matmul_with_each_order_of_operands(arch, monkeypatch):
+    """Its backward pass transposes each in turn."""
+    monkeypatch.setattr(tegula.settings, "target", f"sim:{arch}")
+    monkeypatch.setattr(cuda.Device, "MULTIPROCESSOR_COUNT", 2, raising=False)
+    with sim.recording() as launches:
+        check(matmul("gelu", (136,), 264, 272), torch.float16)
+    assert [each.name for each in launches].count("persistent_matmul_kernel") == 3
 
 
 def test_infinities_and_nan(target):

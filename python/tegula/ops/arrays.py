@@ -6,12 +6,15 @@ import functools
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from tegula.errors import ArgumentError
 from tegula.targets import forces_gpu
+
+if TYPE_CHECKING:
+    from tegula.cuda import Device
 
 Array: TypeAlias = Any
 
@@ -97,6 +100,23 @@ def has_values(array: Array) -> bool:
 
 def runs_on_gpu(array: Array) -> bool:
     return forces_gpu() or getattr(array, "is_cuda", False)
+
+
+def large_gpu_of(array: Array) -> Device | None:
+    """The GPU of a 16-bit array, if it has 227 KB of shared memory and asynchronous dots."""
+    if not runs_on_gpu(array) or dtype_name(array) == "float32":
+        return None
+    from tegula import cuda
+
+    gpu = cuda.Device(array.device.index) if getattr(array, "is_cuda", False) else cuda.get_current_device()
+    return gpu if gpu.target.capability in (90, 100, 103) else None
+
+
+def suits_tma(matrix: Array) -> bool:
+    """Whether its rows or its columns are dense, and each starts on a multiple of 16 bytes."""
+    address = matrix.ctypes.data if isinstance(matrix, np.ndarray) else matrix.data_ptr()
+    near, far = sorted(strides(matrix))
+    return near == 1 and not (address | far * matrix.itemsize) % 16
 
 
 def dot_precision(array: Array) -> str:

@@ -181,6 +181,10 @@ def _tile(q: Array, length: int, is_backward: bool) -> dict[str, Any]:
     padded = next_power_of_2(length)
     if not arrays.runs_on_gpu(q):
         return {"BLOCK_M": min(max(padded, 4), 64), "BLOCK_N": 64}
+    if padded >= 128 and 32 < q.shape[3] <= 128 and arrays.large_gpu_of(q):
+        # Two groups of warps with 64 rows each. Going forward, one's softmax runs during the other's dots.
+        tile = {"BLOCK_M": 128, "BLOCK_N": 64 if is_backward else 128, "num_warps": 8, "num_stages": 2}
+        return tile if is_backward else tile | {"specialize_warps": True}
     # Two stages of keys and values, beside the queries, fit in 96 KB of shared memory.
     row_bytes = next_power_of_2(q.shape[3]) * (4 if arrays.dtype_name(q) == "float32" else 2)
     most = min(max(16384 // row_bytes // (2 if is_backward else 1), 16 if row_bytes <= 1024 else 8), 64)

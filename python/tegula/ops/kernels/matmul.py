@@ -18,6 +18,7 @@ from tegula.runtime import jit
 from tegula.tuning.identity import usable_cores
 
 _FEW_ROWS = 2
+_LARGE_TILE = 128, 256, 64
 _cores = functools.cache(usable_cores)
 
 
@@ -32,19 +33,22 @@ def _finish(acc, bias_ptr, out_ptr, linear_ptr, rows, cols, M, N, ACTIVATION: tl
 
 
 @jit
+def _corner(block, M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_M: tl.constexpr):
+    """Neighbouring blocks go down a few rows of blocks, so that they share operands in cache."""
+    per_group = GROUP_M * tl.cdiv(N, BLOCK_N)
+    group, place = block // per_group, block % per_group
+    height = min(tl.cdiv(M, BLOCK_M) - group * GROUP_M, GROUP_M)
+    return (group * GROUP_M + place % height) * BLOCK_M, place // height * BLOCK_N
+
+
+@jit
 def matmul_kernel(
     a_ptr, b_ptr, bias_ptr, out_ptr, linear_ptr, M, N, K, stride_am, stride_ak, stride_bk, stride_bn,
     ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
 ):  # fmt: skip
-    # Neighbouring programs go down a few rows of blocks, so that they share operands in cache.
-    per_group = GROUP_M * tl.cdiv(N, BLOCK_N)
-    group, place = tl.program_id(0) // per_group, tl.program_id(0) % per_group
-    height = min(tl.cdiv(M, BLOCK_M) - group * GROUP_M, GROUP_M)
-    rows = (group * GROUP_M + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)
-    cols = place // height * BLOCK_N + tl.arange(0, BLOCK_N)
-
-    ks = tl.arange(0, BLOCK_K)
+    row, col = _corner(tl.program_id(0), M, N, BLOCK_M, BLOCK_N, GROUP_M)
+    rows, cols, ks = row + tl.arange(0, BLOCK_M), col + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
     a_ptrs = a_ptr + rows[:, None] * stride_am + ks[None, :] * stride_ak
     b_ptrs = b_ptr + ks[:, None] * stride_bk + cols[None, :] * stride_bn
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -56,6 +60,34 @@ def matmul_kernel(
         b_ptrs += BLOCK_K * stride_bk
 
     _finish(acc, bias_ptr, out_ptr, linear_ptr, rows[:, None], cols[None, :], M, N, ACTIVATION)
+
+
+@jit
+def _view(ptr, size, K, stride, stride_k, ALONG_K: tl.constexpr, BLOCK: tl.constexpr, BLOCK_K: tl.constexpr):
+    if ALONG_K:
+        return tl.make_tensor_descriptor(ptr, [size, K], [stride, 1], [BLOCK, BLOCK_K])
+    return tl.make_tensor_descriptor(ptr, [K, size], [stride_k, 1], [BLOCK_K, BLOCK])
+
+
+@jit
+def persistent_matmul_kernel(
+    a_ptr, b_ptr, bias_ptr, out_ptr, linear_ptr, M, N, K, stride_am, stride_ak, stride_bk, stride_bn,
+    ACTIVATION: tl.constexpr, A_ALONG_K: tl.constexpr, B_ALONG_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
+):  # fmt: skip
+    """One program for each multiprocessor. The next block's operands arrive during an epilogue."""
+    a_view = _view(a_ptr, M, K, stride_am, stride_ak, A_ALONG_K, BLOCK_M, BLOCK_K)
+    b_view = _view(b_ptr, N, K, stride_bn, stride_bk, B_ALONG_K, BLOCK_N, BLOCK_K)
+    blocks = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N)
+    for block in tl.range(tl.program_id(0), blocks, tl.num_programs(0), warp_specialize=True):
+        row, col = _corner(block, M, N, BLOCK_M, BLOCK_N, GROUP_M)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for k in range(0, K, BLOCK_K):
+            a = a_view.load([row, k]) if A_ALONG_K else a_view.load([k, row]).T
+            b = b_view.load([col, k]).T if B_ALONG_K else b_view.load([k, col])
+            acc = tl.dot(a, b, acc)
+        rows, cols = row + tl.arange(0, BLOCK_M), col + tl.arange(0, BLOCK_N)
+        _finish(acc, bias_ptr, out_ptr, linear_ptr, rows[:, None], cols[None, :], M, N, ACTIVATION)
 
 
 @jit
@@ -108,6 +140,17 @@ def _vector_tile(b: Array, transposed: bool) -> tuple[int, int]:
     return (16, 256) if transposed else (128, 32)
 
 
+def _persistent_programs(a: Array, b: Array) -> int:
+    """None unless large tiles would fill the GPU."""
+    if not (gpu := arrays.large_gpu_of(a)) or not (arrays.suits_tma(a) and arrays.suits_tma(b)):
+        return 0
+    (m, k), n, (rows, cols, _) = a.shape, b.shape[1], _LARGE_TILE
+    is_large = (
+        m >= rows and n >= cols and k > 0 and tl.cdiv(m, rows) * tl.cdiv(n, cols) >= gpu.MULTIPROCESSOR_COUNT
+    )
+    return gpu.MULTIPROCESSOR_COUNT if is_large else 0
+
+
 def _multiply(
     a: Array, b: Array, out: Array, bias: Array = None, activation: str = "none", linear: Array = None
 ) -> Array:
@@ -120,6 +163,9 @@ def _multiply(
         transposed = strides(b)[0] < strides(b)[1]
         block_n, block_k = _vector_tile(b, transposed)
         vector_matrix_kernel[(m * tl.cdiv(n, block_n),)](*problem, transposed, block_n, block_k)
+    elif programs := _persistent_programs(a, b):
+        along_k = strides(a)[1] == 1, strides(b)[0] == 1
+        persistent_matmul_kernel[(programs,)](*problem, *along_k, *_LARGE_TILE, 8, num_warps=8, num_stages=4)
     else:
         tile = _tile(a, m, n, k)
         programs = tl.cdiv(m, tile["BLOCK_M"]) * tl.cdiv(n, tile["BLOCK_N"])

@@ -8,7 +8,7 @@ from tegula.backends.gpu.chips import Chip
 from tegula.backends.gpu.layouts.algebra import bits_of, log2
 from tegula.backends.gpu.layouts.linear import RegisterLayout, SharedLayout
 
-_EXCHANGE_BYTES = 16 << 10
+EXCHANGE_BYTES = 16 << 10
 """A larger tile passes through in several rounds, where its layouts allow that."""
 
 
@@ -33,10 +33,12 @@ def plan_exchange(source: RegisterLayout, target: RegisterLayout, size: int, chi
     bank bits of the offset; a writer's lane that is not among them is XORed onto one that it does not use.
     """
     common = bits_of(source.register_mask & target.register_mask)
-    vector = common[: log2(chip.vector_bytes // size)]
-    present = source.positions.count - 1
+    present, longest = source.positions.count - 1, log2(chip.vector_bytes // size)
+    # A shorter vector, down to a word, is worth it if the other bits then make rounds enough.
+    left = len(common) - log2(max(1, source.positions.count * size // EXCHANGE_BYTES))
+    vector = common[: min(left, longest) if left >= 0 and size << left >= 4 else longest]
     rounds, spare = 0, common[len(vector) :]
-    while spare and size << (present & ~rounds).bit_count() > _EXCHANGE_BYTES:
+    while spare and size << (present & ~rounds).bit_count() > EXCHANGE_BYTES:
         rounds |= spare.pop()
     rest = [bit for bit in bits_of(present & ~rounds) if bit not in vector]
     writers = source.threads[: log2(chip.bank_row_bytes // max(4, size << len(vector)))]

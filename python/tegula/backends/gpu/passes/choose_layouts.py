@@ -17,6 +17,7 @@ from tegula import ir
 from tegula.backends.gpu.configuration import partition_of
 from tegula.backends.gpu.layouts import anchors
 from tegula.backends.gpu.layouts.encoding import contents_of
+from tegula.backends.gpu.layouts.exchanges import EXCHANGE_BYTES
 from tegula.backends.gpu.layouts.linear import RegisterLayout
 from tegula.backends.gpu.layouts.rearrangements import bit_mapping_of, reduction
 from tegula.backends.gpu.marks import CONTIGUITY, VECTOR
@@ -249,6 +250,9 @@ class LayoutChoice:
         near = {
             data.positions.step(axis, 1 << i) for i in range((self._chip.sector_bytes // size).bit_length())
         } - {0}
+        if self._partition.number and length > 1 and math.prod(shape) * size > EXCHANGE_BYTES:
+            # The rings stay full meanwhile. With a row's further lines in registers, it can pass in rounds.
+            best = anchors.coalesced(shape, self._partition, axis, length, line=self._chip.line_bytes // size)
         together = not near.isdisjoint(data.lanes) or near.isdisjoint(best.lanes)
         return (
             data
