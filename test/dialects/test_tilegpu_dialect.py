@@ -14,6 +14,7 @@ HEADER = """
 !line = !tilegpu.buffer<tensor<1xi64, #tilegpu.shared<offsets = []>>>
 !tile = tensor<2x4xf16, #lanes>
 !sum = tensor<2x2xf32>
+!matrix = !tilegpu.tmem<tensor<64x2xf32>>
 func.func @f(%wide: !wide, %tall: !tall, %line: !line, %tile: !tile, %sum: !sum, %i: i32, %map: i64, %on: i1,
     %b: tensor<4x2xf16>, %ints: tensor<4x2xi8>, %pointers: tensor<2x4x!tile.ptr<f16>>,
     %mask: tensor<2x4xi1>, %view: !tile.view<tensor<8x8xf16>>) {
@@ -40,7 +41,11 @@ VALID = """
   %12 = tilegpu.suits_tma %5[%i, %i], %wide : !wide
   tilegpu.load_block %5[%i, %i], %wide : !wide
   tilegpu.mbarrier_arrive %line : !line
+  %13 = tilegpu.alloc 1 : !matrix
+  %14 = tilegpu.tmem_load %13 : !matrix -> tensor<64x2xf32>
+  tilegpu.tmem_store %13, %14 : !matrix, tensor<64x2xf32>
 """
+MATRIX = "%m = tilegpu.alloc 1 : !matrix\n"
 SCRATCH = "%s = tilegpu.scratch 16\n"
 LEFT = "{ ^body(%x: f16, %y: f16): tilegpu.yield %x : f16 }"
 ALONG = "axis = 1, reverse = false"
@@ -139,6 +144,10 @@ def test_assembly_round_trips():
             "%0 = tilegpu.wgmma %wide, %tall, %sum {warps = array<i64: 2, 2>} : !wide, !tall -> !sum",
             "four warps",
         ),
+        ("%0 = tilegpu.alloc 1 : !tilegpu.tmem<tensor<32x8xf32>>", "more than 32 rows"),
+        (MATRIX + "%0 = tilegpu.tmem_load %m : !matrix -> !sum", "one shape"),
+        (MATRIX + "tilegpu.tmem_store %m, %sum : !matrix, !sum", "one shape"),
+        (MATRIX + "tilegpu.tc_mma %wide, %tall, %m, %on : !wide, !tall -> !matrix", "tc_mma"),
     ],
 )
 def test_refuses(body, complaint):

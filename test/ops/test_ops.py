@@ -67,7 +67,7 @@ def test_the_persistent_matmul_with_each_order_of_operands(arch, monkeypatch):
     monkeypatch.setattr(cuda.Device, "MULTIPROCESSOR_COUNT", 2, raising=False)
     with sim.recording() as launches:
         check(matmul("gelu", (136,), 264, 272), torch.float16)
-    assert [each.name for each in launches].count("persistent_matmul_kernel") == 3
+    assert [each.kernel for each in launches].count("persistent_matmul_kernel") == 3
 
 
 def test_infinities_and_nan(target):

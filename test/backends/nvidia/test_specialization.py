@@ -143,3 +143,11 @@ def test_a_remark_says_why_a_loop_is_not_specialised(chip, asserts, reason):
     kernel = tegula.compile(source, f"cuda:{chip}", {"assertions": True})
     assert not roles(kernel) and "unspecialised loop" in remarks(kernel)
     assert reason in " ".join(remarks(kernel).values())
+
+
+def test_a_search_space_may_ask_for_it(arch, rng):
+    """On the simulator, the first config that compiles is chosen."""
+    tuned = tegula.autotune(tegula.SearchSpace({"specialize_warps": [True, False]}), [])(matmul.matmul_kernel)
+    a, b, out = small(rng, 64, 96), small(rng, 96, 32), np.zeros((64, 32), np.float32)
+    assert roles(tuned[(1,)](a, b, out, 64, 32, 96, 96, 1, 32, 1, 32, 1, 64, 32, 32, 8))
+    np.testing.assert_array_equal(out, matmul.reference(a, b))

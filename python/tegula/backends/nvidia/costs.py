@@ -176,7 +176,8 @@ def _low_occupancy(kernel: ir.FuncOp, occupancy: Occupancy) -> Iterator[Cost]:
 def occupancy_of(metadata: Metadata) -> Occupancy:
     assert metadata.gpu is not None
     architecture, warps = architecture_named(metadata.target.architecture), metadata.gpu.threads // LANES
-    return Occupancy(architecture, warps, metadata.backend["registers"], metadata.shared)
+    columns = metadata.backend.get("tensor_columns", 0)
+    return Occupancy(architecture, warps, metadata.backend["registers"], metadata.shared, columns)
 
 
 def costs_of(metadata: Metadata, tilegpu: str) -> list[Cost]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tegula.backends.nvidia.architectures import LANES, Architecture
+from tegula.backends.nvidia.architectures import LANES, TMEM_COLUMNS, Architecture
 
 _SCHEDULERS, _SCHEDULER_REGISTERS = 4, 16 << 10
 _REGISTER_STEP, _SHARED_STEP = 8, 128
@@ -24,6 +24,7 @@ class Occupancy(NamedTuple):
     block_warps: int
     registers: int
     shared: int
+    tensor_columns: int = 0
 
     @property
     def most_warps(self) -> int:
@@ -39,7 +40,7 @@ class Occupancy(NamedTuple):
             "its slots for blocks": _MOST_WARPS_AND_BLOCKS[self.architecture.sm][1],
             REGISTERS: _SCHEDULER_REGISTERS // (LANES * registers) * _SCHEDULERS // self.block_warps,
             SHARED_MEMORY: (self.architecture.shared_bytes + _RESERVED_BYTES) // shared,
-        }
+        } | ({"tensor memory": TMEM_COLUMNS // self.tensor_columns} if self.tensor_columns else {})
 
     @property
     def blocks(self) -> int:

@@ -43,6 +43,7 @@ def offset_in(matrix: ir.Value, row: int, column: int) -> int:
 
 
 def _reserve(kernel: GpuKernel, op: ir.ReserveTMemOp) -> None:
+    kernel.metadata.backend["tensor_columns"] = op.columns
     text = (
         f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], {op.columns};\n\t"
         f"tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;\n\t{_BEFORE_SYNC}"
