@@ -1,7 +1,7 @@
 """Tegula: a block-level kernel language for NVIDIA GPUs and the CPU."""
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tegula import compiler, hooks, language, runtime, settings, tuning
 from tegula.errors import (
@@ -89,7 +89,7 @@ __all__ = [
 _torch_patches.apply()
 
 
-def __getattr__(name: str) -> object:
+def __getattr__(name: str) -> Any:
     """What few programs need is imported on first use."""
     if name in ("compile", "export", "load"):
         return getattr(compiler, name)

@@ -205,6 +205,10 @@ def test_a_kernel_knows_its_target(target):
     check(expected, {"x": X}, setup=setup)
 
 
+def test_stopping_a_gradient_changes_no_value(interpreter):
+    check({"tl.stop_gradient(x)": X, "tl.stop_gradient((x, -x))[1]": -X}, {"x": X})
+
+
 def test_compile_time_functions_written_for_triton(interpreter):
     def doubled(n, *, _semantic):
         return tl.constexpr(n.value * 2)

@@ -2,6 +2,30 @@
 
 from tegula.language import extra, math, random, target_info
 from tegula.language.aggregates import aggregate_replace
+from tegula.language.annotations import (
+    bfloat16,
+    const,
+    constexpr,
+    float8e4b8,
+    float8e4b15,
+    float8e4nv,
+    float8e5,
+    float8e5b16,
+    float16,
+    float32,
+    float64,
+    int1,
+    int8,
+    int16,
+    int32,
+    int64,
+    pi32_t,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+    void,
+)
 from tegula.language.assembly import inline_asm_elementwise
 from tegula.language.atomics import (
     atomic_add,
@@ -17,36 +41,12 @@ from tegula.language.atomics import (
     atomic_xor,
 )
 from tegula.language.casts import cast, to_tensor
-from tegula.language.constants import PropagateNan, const, constexpr, constexpr_type
+from tegula.language.constants import PropagateNan, constexpr_type
 from tegula.language.creation import arange, full, num_programs, program_id, zeros, zeros_like
 from tegula.language.debugging import debug_barrier, device_assert, device_print, static_assert, static_print
 from tegula.language.division import cdiv, floor_div, floor_mod, swizzle2d
 from tegula.language.dots import dot, dot_scaled
-from tegula.language.dtypes import (
-    bfloat16,
-    block_type,
-    dtype,
-    float8e4b8,
-    float8e4b15,
-    float8e4nv,
-    float8e5,
-    float8e5b16,
-    float16,
-    float32,
-    float64,
-    int1,
-    int8,
-    int16,
-    int32,
-    int64,
-    pi32_t,
-    pointer_type,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-    void,
-)
+from tegula.language.dtypes import block_type, dtype, pointer_type
 from tegula.language.gradients import stop_gradient
 from tegula.language.groups import slice, str_to_ty, tensor_descriptor_type, tuple, tuple_type
 from tegula.language.hints import assume, expect_zero, max_constancy, max_contiguous, multiple_of

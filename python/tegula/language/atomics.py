@@ -12,7 +12,7 @@ from tegula.language.loops import repeat_while
 from tegula.language.memory import as_mask, as_stored, pointee
 from tegula.language.reductions import reduce_or
 from tegula.language.shapes import broadcast_all, broadcast_to, item
-from tegula.language.tiles import constant_choice, emit, emit_effect, method, tensor
+from tegula.language.tiles import MaybeScalar, constant_choice, emit, emit_effect, method, tensor
 
 # name: its kind on signed integers, on unsigned ones, and on floats
 _KINDS = {
@@ -52,7 +52,7 @@ def _update(name: str, pointer: Any, val: Any, mask: Any, sem: Any, scope: Any) 
 @method
 def atomic_add(
     pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-) -> tensor:
+) -> MaybeScalar:
     """Atomically adds `val` to each cell where `mask` is true, and returns the old values."""
     return _update("atomic_add", pointer, val, mask, sem, scope)
 
@@ -60,7 +60,7 @@ def atomic_add(
 @method
 def atomic_max(
     pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-) -> tensor:
+) -> MaybeScalar:
     """Atomically raises each cell to at least `val` where `mask` is true, and returns the old values."""
     return _update("atomic_max", pointer, val, mask, sem, scope)
 
@@ -68,7 +68,7 @@ def atomic_max(
 @method
 def atomic_min(
     pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-) -> tensor:
+) -> MaybeScalar:
     """Atomically lowers each cell to at most `val` where `mask` is true, and returns the old values."""
     return _update("atomic_min", pointer, val, mask, sem, scope)
 
@@ -76,7 +76,7 @@ def atomic_min(
 @method
 def atomic_and(
     pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-) -> tensor:
+) -> MaybeScalar:
     """Atomically ands `val` into each cell where `mask` is true, and returns the old values."""
     return _update("atomic_and", pointer, val, mask, sem, scope)
 
@@ -84,7 +84,7 @@ def atomic_and(
 @method
 def atomic_or(
     pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-) -> tensor:
+) -> MaybeScalar:
     """Atomically ors `val` into each cell where `mask` is true, and returns the old values."""
     return _update("atomic_or", pointer, val, mask, sem, scope)
 
@@ -92,7 +92,7 @@ def atomic_or(
 @method
 def atomic_xor(
     pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-) -> tensor:
+) -> MaybeScalar:
     """Atomically xors `val` into each cell where `mask` is true, and returns the old values."""
     return _update("atomic_xor", pointer, val, mask, sem, scope)
 
@@ -100,13 +100,15 @@ def atomic_xor(
 @method
 def atomic_xchg(
     pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-) -> tensor:
+) -> MaybeScalar:
     """Atomically writes `val` to each cell where `mask` is true, and returns the old values."""
     return _update("atomic_xchg", pointer, val, mask, sem, scope)
 
 
 @method
-def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None) -> tensor:
+def atomic_cas(
+    pointer: Any, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None
+) -> MaybeScalar:
     """Atomically writes `val` to each cell that has the bits of `cmp`, and returns the old values."""
     element = pointee(pointer, "atomic_cas", writes=True)
     operands = broadcast_all(pointer, as_stored(cmp, element), as_stored(val, element))
@@ -117,7 +119,9 @@ def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: str | None = None, scope: 
 
 
 @method
-def atomic_load(pointer: Any, mask: Any = None, sem: str | None = None, scope: str | None = None) -> tensor:
+def atomic_load(
+    pointer: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
+) -> MaybeScalar:
     """Reads atomically, with "acquire" (the default) or "relaxed" order. Masked-off lanes give zero."""
     element = pointee(pointer, "atomic_load")
     operands = broadcast_all(pointer, *as_mask(mask))
@@ -144,7 +148,7 @@ def atomic_poll(
     sem: str | None = None,
     scope: str | None = None,
     timeout_ns: Any = None,
-) -> tensor:
+) -> MaybeScalar:
     """Waits until each cell has held `expected_value`, and tells which did before the timeout."""
     element = pointee(pointer, "atomic_poll")
     if not element.is_int():

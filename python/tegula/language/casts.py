@@ -11,6 +11,7 @@ from tegula.language import dtypes
 from tegula.language.dtypes import dtype as DType
 from tegula.language.dtypes import float32, float64, int1, int32, int64, uint32, uint64
 from tegula.language.tiles import (
+    MaybeScalar,
     Shape,
     constant_choice,
     constant_dtype,
@@ -99,7 +100,9 @@ def convert(value: Any, dtype: DType) -> tensor:
 
 
 @method
-def cast(input: Any, dtype: DType, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> tensor:
+def cast(
+    input: Any, dtype: DType, fp_downcast_rounding: str | None = None, bitcast: bool = False
+) -> MaybeScalar:
     """Converts to `dtype`, or with `bitcast` reads the same bits as `dtype`.
 
     Floats narrow to the nearest even value, or toward zero with `fp_downcast_rounding="rtz"`.

@@ -11,6 +11,7 @@ from tegula.language.dtypes import dtype as DType
 from tegula.language.dtypes import int32
 from tegula.language.shapes import broadcast_to, expand_dims, reshape
 from tegula.language.tiles import (
+    MaybeScalar,
     Shape,
     constant_choice,
     constant_dtype,
@@ -28,13 +29,13 @@ def _query_grid(kind: type[dialects.GridQuery], axis: Any) -> tensor:
 
 
 @builtin
-def program_id(axis: int) -> tensor:
+def program_id(axis: int) -> MaybeScalar:
     """This program's position along `axis` of the grid."""
     return _query_grid(dialects.ProgramIdOp, axis)
 
 
 @builtin
-def num_programs(axis: int) -> tensor:
+def num_programs(axis: int) -> MaybeScalar:
     """The size of the grid along `axis`."""
     return _query_grid(dialects.NumProgramsOp, axis)
 

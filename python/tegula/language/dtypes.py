@@ -160,6 +160,8 @@ class dtype(base_type):
         return -(1 << (self.int_bitwidth - 1)) if self.is_int_signed() else 0
 
     if TYPE_CHECKING:
+        element_ty: Any
+        shape: Any
         is_int1 = is_int8 = is_int16 = is_int32 = is_int64 = is_bool
         is_uint8 = is_uint16 = is_uint32 = is_uint64 = is_bool
         is_fp16 = is_bf16 = is_fp32 = is_fp64 = is_fp8e4nv = is_fp8e5 = is_bool
@@ -190,8 +192,7 @@ class pointer_type(dtype):
         self.primitive_bitwidth, self.itemsize = 64, 8
         self._ir = f"!tile.ptr<{ir_name(storage_type(element_ty))}>"
 
-    @staticmethod
-    def is_ptr() -> bool:
+    def is_ptr(self) -> bool:  # type: ignore[override]
         return True
 
     def is_const(self) -> bool:  # type: ignore[override]
@@ -213,8 +214,7 @@ class block_type(dtype):
     def __repr__(self) -> str:
         return self.name
 
-    @staticmethod
-    def is_block() -> bool:
+    def is_block(self) -> bool:  # type: ignore[override]
         return True
 
     @property

@@ -30,7 +30,7 @@ class _Bounds(base_value):
     def __len__(self) -> int:
         return len(self.constants())
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Any]:
         numbers = self.constants()
         check_constant_size(len(numbers[: MAX_CONSTANT_SIZE + 1]))
         return iter(numbers)
@@ -38,7 +38,7 @@ class _Bounds(base_value):
     def __next__(self) -> int:
         raise TypeError("a range is no iterator: loop over it")
 
-    def __reversed__(self) -> Iterator[int]:
+    def __reversed__(self) -> Iterator[Any]:
         return reversed(tuple(self))
 
     def __getitem__(self, index: Any) -> Any:

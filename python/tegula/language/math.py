@@ -11,7 +11,15 @@ from tegula.language.constants import PropagateNan
 from tegula.language.dtypes import dtype, float32, float64, uint8
 from tegula.language.operators import binary, define_operator, where
 from tegula.language.promotion import common_type, meet, operation_type
-from tegula.language.tiles import constant_choice, constant_flag, emit, method, static_value, tensor
+from tegula.language.tiles import (
+    MaybeScalar,
+    constant_choice,
+    constant_flag,
+    emit,
+    method,
+    static_value,
+    tensor,
+)
 from tegula.language.tracing import builtin
 
 
@@ -34,67 +42,67 @@ def _unary(kind: type[dialects.MathFunction], x: Any) -> tensor:
 
 
 @method
-def exp(x: Any) -> tensor:
+def exp(x: Any) -> MaybeScalar:
     """e to the power of each element."""
     return _unary(dialects.ExpOp, x)
 
 
 @method
-def exp2(x: Any) -> tensor:
+def exp2(x: Any) -> MaybeScalar:
     """2 to the power of each element."""
     return _unary(dialects.Exp2Op, x)
 
 
 @method
-def log(x: Any) -> tensor:
+def log(x: Any) -> MaybeScalar:
     """The natural logarithm of each element."""
     return _unary(dialects.LogOp, x)
 
 
 @method
-def log2(x: Any) -> tensor:
+def log2(x: Any) -> MaybeScalar:
     """The base-2 logarithm of each element."""
     return _unary(dialects.Log2Op, x)
 
 
 @method
-def sin(x: Any) -> tensor:
+def sin(x: Any) -> MaybeScalar:
     """The sine of each element."""
     return _unary(dialects.SinOp, x)
 
 
 @method
-def cos(x: Any) -> tensor:
+def cos(x: Any) -> MaybeScalar:
     """The cosine of each element."""
     return _unary(dialects.CosOp, x)
 
 
 @method
-def erf(x: Any) -> tensor:
+def erf(x: Any) -> MaybeScalar:
     """The error function of each element."""
     return _unary(dialects.ErfOp, x)
 
 
 @method
-def sqrt(x: Any) -> tensor:
+def sqrt(x: Any) -> MaybeScalar:
     """The square root (approximate on NVIDIA) of each element."""
     return _unary(dialects.SqrtOp, x)
 
 
 @method
-def rsqrt(x: Any) -> tensor:
+def rsqrt(x: Any) -> MaybeScalar:
     """The reciprocal square root of each element."""
     return _unary(dialects.RsqrtOp, x)
 
 
 @method
-def floor(x: Any) -> tensor:
+def floor(x: Any) -> MaybeScalar:
     """The floor of each element."""
     return _unary(dialects.FloorOp, x)
 
 
 @method
-def ceil(x: Any) -> tensor:
+def ceil(x: Any) -> MaybeScalar:
     """The ceiling of each element."""
     return _unary(dialects.CeilOp, x)
 
@@ -105,19 +113,19 @@ def _rounded(name: str, stem: str, element: dtype, operands: list[Any]) -> tenso
 
 
 @method
-def sqrt_rn(x: Any) -> tensor:
+def sqrt_rn(x: Any) -> MaybeScalar:
     """The correctly rounded square root."""
     return _rounded("sqrt_rn", "sqrt", type_of(x), [x])
 
 
 @builtin
-def div_rn(x: Any, y: Any) -> tensor:
+def div_rn(x: Any, y: Any) -> MaybeScalar:
     """The correctly rounded quotient."""
     return _rounded("div_rn", "div", operation_type(x, y), [x, y])
 
 
 @builtin
-def fma(x: Any, y: Any, z: Any) -> tensor:
+def fma(x: Any, y: Any, z: Any) -> MaybeScalar:
     """`x * y + z`, rounded once."""
     element = operation_type(x, y, z)
     a, b, c = meet(element, x, y, z)
@@ -129,7 +137,7 @@ def fma(x: Any, y: Any, z: Any) -> tensor:
 
 
 @builtin
-def fdiv(x: Any, y: Any, ieee_rounding: bool = False, approx: bool = False) -> tensor:
+def fdiv(x: Any, y: Any, ieee_rounding: bool = False, approx: bool = False) -> MaybeScalar:
     """`x / y`, correctly rounded with `ieee_rounding`. `approx` allows what `/` does anyway."""
     if not constant_flag(ieee_rounding, "ieee_rounding"):
         return binary("/", x, y)
@@ -139,7 +147,7 @@ def fdiv(x: Any, y: Any, ieee_rounding: bool = False, approx: bool = False) -> t
 
 
 @builtin
-def umulhi(x: Any, y: Any) -> tensor:
+def umulhi(x: Any, y: Any) -> MaybeScalar:
     """The high half of the product, with the operands' bits read as unsigned."""
     element = operation_type(x, y)
     if not element.is_int() or element.int_bitwidth < 32:
@@ -149,7 +157,7 @@ def umulhi(x: Any, y: Any) -> tensor:
 
 
 @method
-def abs(x: Any) -> tensor:
+def abs(x: Any) -> MaybeScalar:
     """The magnitude of each element."""
     x = to_tensor(x)
     if x.dtype.is_int():
@@ -162,7 +170,7 @@ def abs(x: Any) -> tensor:
 
 
 @method
-def sigmoid(x: Any) -> tensor:
+def sigmoid(x: Any) -> MaybeScalar:
     """`1 / (1 + exp(-x))`."""
     if not type_of(x).is_floating():
         return exp(x)  # Refuses.
@@ -197,19 +205,19 @@ def _extreme(which: str, x: Any, y: Any, propagate_nan: PropagateNan) -> tensor:
 
 
 @builtin
-def maximum(x: Any, y: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
+def maximum(x: Any, y: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> MaybeScalar:
     """The larger of each pair. NaN is skipped unless `propagate_nan` is `PropagateNan.ALL`."""
     return _extreme("max", x, y, propagate_nan)
 
 
 @builtin
-def minimum(x: Any, y: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
+def minimum(x: Any, y: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> MaybeScalar:
     """The smaller of each pair. NaN is skipped unless `propagate_nan` is `PropagateNan.ALL`."""
     return _extreme("min", x, y, propagate_nan)
 
 
 @builtin
-def clamp(x: Any, min: Any, max: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
+def clamp(x: Any, min: Any, max: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> MaybeScalar:
     """`x`, limited to the range from `min` to `max`."""
     x, min, max = meet(operation_type(x, min, max), x, min, max)
     return minimum(maximum(x, min, propagate_nan), max, propagate_nan)

@@ -9,7 +9,16 @@ from tegula.errors import CompilationError
 from tegula.language.casts import cast, filled, to_tensor
 from tegula.language.dtypes import dtype, int1, pointer_type, storage_type
 from tegula.language.shapes import broadcast_all, broadcast_to, common_shape
-from tegula.language.tiles import constant_choice, constant_flag, describe, emit, emit_effect, method, tensor
+from tegula.language.tiles import (
+    MaybeScalar,
+    constant_choice,
+    constant_flag,
+    describe,
+    emit,
+    emit_effect,
+    method,
+    tensor,
+)
 from tegula.language.tracing import builtin
 
 _EVICTION_POLICIES = ("", None, "evict_normal", "evict_first", "evict_last")
@@ -77,7 +86,7 @@ def load(
     cache_modifier: str = "",
     eviction_policy: str = "",
     volatile: bool = False,
-) -> tensor:
+) -> MaybeScalar:
     """Reads memory. Where `mask` is false nothing is read, and the result is `other` or zero.
 
     A block pointer takes `boundary_check` (axes) and `padding_option` ("zero" or "nan") instead.

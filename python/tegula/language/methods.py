@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any
 from tegula.language.dtypes import dtype as DType
 
 if TYPE_CHECKING:
-    from tegula.language.tiles import tensor
+    from tegula.language.tiles import MaybeScalar, tensor
 
 
 # mypy: disable-error-code="empty-body"
 class TensorMethods:
-    def abs(self) -> tensor:
+    def abs(self) -> MaybeScalar:
         """The magnitude of each element."""
 
     def advance(self, offsets: Any) -> Any:
         """The block pointer `base`, moved by `offsets`. The original stays where it is."""
 
-    def argmax(self, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> tensor:
+    def argmax(self, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> MaybeScalar:
         """The lowest index of the element that `max` gives."""
 
-    def argmin(self, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> tensor:
+    def argmin(self, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> MaybeScalar:
         """The lowest index of the element that `min` gives."""
 
     def associative_scan(self, axis: int, combine_fn: Any, reverse: bool = False) -> Any:
@@ -32,38 +32,38 @@ class TensorMethods:
 
     def atomic_add(
         self, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-    ) -> tensor:
+    ) -> MaybeScalar:
         """Atomically adds `val` to each cell where `mask` is true, and returns the old values."""
 
     def atomic_and(
         self, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-    ) -> tensor:
+    ) -> MaybeScalar:
         """Atomically ands `val` into each cell where `mask` is true, and returns the old values."""
 
-    def atomic_cas(self, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None) -> tensor:
+    def atomic_cas(self, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None) -> MaybeScalar:
         """Atomically writes `val` to each cell that has the bits of `cmp`, and returns the old values."""
 
-    def atomic_load(self, mask: Any = None, sem: str | None = None, scope: str | None = None) -> tensor:
+    def atomic_load(self, mask: Any = None, sem: str | None = None, scope: str | None = None) -> MaybeScalar:
         """Reads atomically, with "acquire" (the default) or "relaxed" order. Masked-off lanes give zero."""
 
     def atomic_max(
         self, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-    ) -> tensor:
+    ) -> MaybeScalar:
         """Atomically raises each cell to at least `val` where `mask` is true, and returns the old values."""
 
     def atomic_min(
         self, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-    ) -> tensor:
+    ) -> MaybeScalar:
         """Atomically lowers each cell to at most `val` where `mask` is true, and returns the old values."""
 
     def atomic_or(
         self, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-    ) -> tensor:
+    ) -> MaybeScalar:
         """Atomically ors `val` into each cell where `mask` is true, and returns the old values."""
 
     def atomic_poll(
         self, expected_value: Any, sem: str | None = None, scope: str | None = None, timeout_ns: Any = None
-    ) -> tensor:
+    ) -> MaybeScalar:
         """Waits until each cell has held `expected_value`, and tells which did before the timeout."""
 
     def atomic_store(
@@ -73,66 +73,68 @@ class TensorMethods:
 
     def atomic_xchg(
         self, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-    ) -> tensor:
+    ) -> MaybeScalar:
         """Atomically writes `val` to each cell where `mask` is true, and returns the old values."""
 
     def atomic_xor(
         self, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
-    ) -> tensor:
+    ) -> MaybeScalar:
         """Atomically xors `val` into each cell where `mask` is true, and returns the old values."""
 
-    def broadcast_to(self, *shape: Any) -> tensor:
+    def broadcast_to(self, *shape: Any) -> tensor | Any:
         """Repeats `input` along new leading axes and along its axes of size 1."""
 
-    def cast(self, dtype: DType, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> tensor:
+    def cast(
+        self, dtype: DType, fp_downcast_rounding: str | None = None, bitcast: bool = False
+    ) -> MaybeScalar:
         """Converts to `dtype`, or with `bitcast` reads the same bits as `dtype`."""
 
     def cdiv(self, div: Any) -> Any:
         """The ceiling of `x / div`, for every sign. It also works outside kernels."""
 
-    def ceil(self) -> tensor:
+    def ceil(self) -> MaybeScalar:
         """The ceiling of each element."""
 
-    def cos(self) -> tensor:
+    def cos(self) -> MaybeScalar:
         """The cosine of each element."""
 
-    def cumprod(self, axis: int = 0, reverse: bool = False, dtype: DType | None = None) -> tensor:
+    def cumprod(self, axis: int = 0, reverse: bool = False, dtype: DType | None = None) -> tensor | Any:
         """The running product, in the same types as `cumsum`."""
 
-    def cumsum(self, axis: int = 0, reverse: bool = False, dtype: DType | None = None) -> tensor:
+    def cumsum(self, axis: int = 0, reverse: bool = False, dtype: DType | None = None) -> tensor | Any:
         """The running sum. Integers under 32 bits widen to 32, and small floats add in fp32."""
 
-    def erf(self) -> tensor:
+    def erf(self) -> MaybeScalar:
         """The error function of each element."""
 
-    def exp(self) -> tensor:
+    def exp(self) -> MaybeScalar:
         """e to the power of each element."""
 
-    def exp2(self) -> tensor:
+    def exp2(self) -> MaybeScalar:
         """2 to the power of each element."""
 
-    def expand_dims(self, axis: Any) -> tensor:
+    def expand_dims(self, axis: Any) -> tensor | Any:
         """Inserts axes of size 1, at positions counted in the result."""
 
-    def flip(self, dim: int | None = None) -> tensor:
+    def flip(self, dim: int | None = None) -> tensor | Any:
         """Reverses `dim`, by default the last axis."""
 
-    def floor(self) -> tensor:
+    def floor(self) -> MaybeScalar:
         """The floor of each element."""
 
-    def gather(self, index: Any, axis: int) -> tensor:
+    def gather(self, index: Any, axis: int) -> tensor | Any:
         """Picks along `axis`: for axis 1, `result[i, j] = src[i, index[i, j]]`. The other axes broadcast."""
 
-    def histogram(self, num_bins: int, mask: Any = None) -> tensor:
+    def histogram(self, num_bins: int, mask: Any = None) -> tensor | Any:
         """How many elements equal 0, 1, 2 and so on. Others, and those where `mask` is false, are dropped."""
 
-    def item(self) -> tensor:
+    def item(self) -> MaybeScalar:
         """The only element of a tile, as a scalar."""
 
-    def log(self) -> tensor:
+    def log(self) -> MaybeScalar:
         """The natural logarithm of each element."""
 
-    def log2(self) -> tensor:
+    def log2(self) -> MaybeScalar:
         """The base-2 logarithm of each element."""
 
     def max(
@@ -153,48 +155,48 @@ class TensorMethods:
     ) -> Any:
         """The smallest element along `axis`, skipping NaN. Types under 32 bits widen to 32."""
 
-    def permute(self, *dims: Any) -> tensor:
+    def permute(self, *dims: Any) -> tensor | Any:
         """Axis `i` of the result is axis `dims[i]` of `input`."""
 
-    def ravel(self, can_reorder: bool = False) -> tensor:
+    def ravel(self, can_reorder: bool = False) -> tensor | Any:
         """The elements along one axis."""
 
     def reduce(self, axis: int | None, combine_fn: Any, keep_dims: bool = False) -> Any:
         """Combines a tile, or a tuple of tiles, along `axis` with a jit function, in any order."""
 
-    def reduce_or(self, axis: int | None, keep_dims: bool = False) -> tensor:
+    def reduce_or(self, axis: int | None, keep_dims: bool = False) -> MaybeScalar:
         """The bitwise or of the integers along `axis`."""
 
-    def reshape(self, *shape: Any, can_reorder: bool = False) -> tensor:
+    def reshape(self, *shape: Any, can_reorder: bool = False) -> tensor | Any:
         """The same elements in another shape. Their row-major order is always kept."""
 
-    def rsqrt(self) -> tensor:
+    def rsqrt(self) -> MaybeScalar:
         """The reciprocal square root of each element."""
 
-    def sigmoid(self) -> tensor:
+    def sigmoid(self) -> MaybeScalar:
         """`1 / (1 + exp(-x))`."""
 
-    def sin(self) -> tensor:
+    def sin(self) -> MaybeScalar:
         """The sine of each element."""
 
     def softmax(
         self, dim: int | None = None, *, keep_dims: bool | None = None, ieee_rounding: bool = False
-    ) -> tensor:
+    ) -> tensor | Any:
         """The softmax along `dim`, by default the first axis."""
 
-    def sort(self, dim: int | None = None, descending: bool = False) -> tensor:
+    def sort(self, dim: int | None = None, descending: bool = False) -> tensor | Any:
         """Sorts along `dim`, by default the last axis. NaN counts as the largest value."""
 
-    def split(self) -> tuple[tensor, tensor]:
+    def split(self) -> tuple[tensor | Any, tensor | Any]:
         """The inverse of `join`."""
 
-    def sqrt(self) -> tensor:
+    def sqrt(self) -> MaybeScalar:
         """The square root (approximate on NVIDIA) of each element."""
 
-    def sqrt_rn(self) -> tensor:
+    def sqrt_rn(self) -> MaybeScalar:
         """The correctly rounded square root."""
 
-    def squeeze(self, dim: int) -> tensor:
+    def squeeze(self, dim: int) -> tensor | Any:
         """Removes an axis of size 1."""
 
     def store(
@@ -207,20 +209,22 @@ class TensorMethods:
     ) -> None:
         """Writes `value`, converted to the pointer's type, wherever `mask` is true."""
 
-    def sum(self, axis: int | None = None, keep_dims: bool = False, dtype: DType | None = None) -> tensor:
+    def sum(
+        self, axis: int | None = None, keep_dims: bool = False, dtype: DType | None = None
+    ) -> MaybeScalar:
         """The sum along `axis`. Integers under 32 bits widen to 32, and small floats add in fp32."""
 
-    def to(self, dtype: DType, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> tensor:
+    def to(self, dtype: DType, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> MaybeScalar:
         """Converts to `dtype`, or with `bitcast` reads the same bits as `dtype`."""
 
-    def trans(self, *dims: Any) -> tensor:
+    def trans(self, *dims: Any) -> tensor | Any:
         """Like `permute`; with no `dims`, swaps the last two axes."""
 
-    def unsqueeze(self, dim: int) -> tensor:
+    def unsqueeze(self, dim: int) -> tensor | Any:
         """Inserts an axis of size 1."""
 
-    def view(self, *shape: Any) -> tensor:
+    def view(self, *shape: Any) -> tensor | Any:
         """Another name for `reshape`."""
 
-    def xor_sum(self, axis: int | None = None, keep_dims: bool = False) -> tensor:
+    def xor_sum(self, axis: int | None = None, keep_dims: bool = False) -> MaybeScalar:
         """The exclusive or of the integers along `axis`."""

@@ -14,7 +14,7 @@ from tegula.language.dtypes import dtype as DType
 from tegula.language.dtypes import float16, float32, int1, int32, int64, uint64
 from tegula.language.promotion import meet, operation_type
 from tegula.language.shapes import broadcast_all
-from tegula.language.tiles import constant_flag, emit, tensor, value_type
+from tegula.language.tiles import MaybeScalar, constant_flag, emit, tensor, value_type
 from tegula.language.tracing import builtin, marks_signed_arithmetic, tracer
 
 
@@ -158,7 +158,7 @@ def unary(symbol: str, x: tensor) -> tensor:
 
 
 @builtin
-def where(condition: Any, x: Any, y: Any) -> tensor:
+def where(condition: Any, x: Any, y: Any) -> MaybeScalar:
     """`x` where `condition` is true, else `y`. Both are always evaluated."""
     chosen, a, b = broadcast_all(cast(condition, int1), *meet(operation_type(x, y), x, y))
     return emit(dialects.SelectOp, [chosen, a, b], a.dtype, a.shape)
@@ -169,18 +169,18 @@ def _named(symbol: str, x: Any, y: Any, sanitize_overflow: Any) -> tensor:
 
 
 @builtin
-def add(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
+def add(x: Any, y: Any, sanitize_overflow: bool = True) -> MaybeScalar:
     """`x + y`. With `sanitize_overflow=False`, a debug build lets signed integers wrap."""
     return _named("+", x, y, sanitize_overflow)
 
 
 @builtin
-def sub(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
+def sub(x: Any, y: Any, sanitize_overflow: bool = True) -> MaybeScalar:
     """`x - y`. With `sanitize_overflow=False`, a debug build lets signed integers wrap."""
     return _named("-", x, y, sanitize_overflow)
 
 
 @builtin
-def mul(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
+def mul(x: Any, y: Any, sanitize_overflow: bool = True) -> MaybeScalar:
     """`x * y`. With `sanitize_overflow=False`, a debug build lets signed integers wrap."""
     return _named("*", x, y, sanitize_overflow)

@@ -12,7 +12,7 @@ from tegula.language.casts import cast, filled, to_integers, to_numbers, to_tens
 from tegula.language.dtypes import float32, integer_type, uint32, uint64
 from tegula.language.operators import where
 from tegula.language.shapes import broadcast_all
-from tegula.language.tiles import constant_int, tensor
+from tegula.language.tiles import MaybeScalar, constant_int, tensor
 from tegula.language.tracing import builtin
 
 N_ROUNDS_DEFAULT = 10
@@ -79,13 +79,13 @@ def randint4x(seed: Any, offset: Any, n_rounds: int = N_ROUNDS_DEFAULT) -> _Four
 
 
 @builtin
-def randint(seed: Any, offset: Any, n_rounds: int = N_ROUNDS_DEFAULT) -> tensor:
+def randint(seed: Any, offset: Any, n_rounds: int = N_ROUNDS_DEFAULT) -> MaybeScalar:
     """A random uint32 for each offset."""
     return randint4x(seed, offset, n_rounds)[0]
 
 
 @builtin
-def uint_to_uniform_float(x: Any) -> tensor:
+def uint_to_uniform_float(x: Any) -> MaybeScalar:
     """Random integers of 32 or 64 bits as fp32 values in [0, 1)."""
     bits = _width(to_integers(x, "the input of uint_to_uniform_float"), "uint_to_uniform_float")
     signed = cast(x, integer_type(bits, signed=True))
@@ -94,7 +94,7 @@ def uint_to_uniform_float(x: Any) -> tensor:
 
 
 @builtin
-def rand(seed: Any, offset: Any, n_rounds: int = N_ROUNDS_DEFAULT) -> tensor:
+def rand(seed: Any, offset: Any, n_rounds: int = N_ROUNDS_DEFAULT) -> MaybeScalar:
     """A uniform fp32 value in [0, 1) for each offset."""
     return uint_to_uniform_float(randint(seed, offset, n_rounds))
 
@@ -115,7 +115,7 @@ def pair_uniform_to_normal(u1: Any, u2: Any) -> tuple[tensor, tensor]:
 
 
 @builtin
-def randn(seed: Any, offset: Any, n_rounds: int = N_ROUNDS_DEFAULT) -> tensor:
+def randn(seed: Any, offset: Any, n_rounds: int = N_ROUNDS_DEFAULT) -> MaybeScalar:
     """A standard normal fp32 value for each offset."""
     return pair_uniform_to_normal(*rand4x(seed, offset, n_rounds)[:2])[0]
 

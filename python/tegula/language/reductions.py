@@ -17,6 +17,7 @@ from tegula.language.lanes import apply_to_tiles
 from tegula.language.operators import binary, where
 from tegula.language.shapes import broadcast_all, broadcast_to, expand_dims, ravel
 from tegula.language.tiles import (
+    MaybeScalar,
     Shape,
     constant_axis,
     constant_flag,
@@ -124,19 +125,21 @@ def accumulate(input: Any, dtype: DType | None, action: str, run: Callable[[tens
 
 
 @method
-def sum(input: Any, axis: int | None = None, keep_dims: bool = False, dtype: DType | None = None) -> tensor:
+def sum(
+    input: Any, axis: int | None = None, keep_dims: bool = False, dtype: DType | None = None
+) -> MaybeScalar:
     """The sum along `axis`. Integers under 32 bits widen to 32, and small floats add in fp32."""
     return accumulate(input, dtype, "sum", lambda x: reduce(x, axis, combiner("+"), keep_dims))
 
 
 @method
-def xor_sum(input: Any, axis: int | None = None, keep_dims: bool = False) -> tensor:
+def xor_sum(input: Any, axis: int | None = None, keep_dims: bool = False) -> MaybeScalar:
     """The exclusive or of the integers along `axis`."""
     return reduce(to_integers(input, "the input of xor_sum"), axis, combiner("^"), keep_dims)
 
 
 @method
-def reduce_or(input: Any, axis: int | None, keep_dims: bool = False) -> tensor:
+def reduce_or(input: Any, axis: int | None, keep_dims: bool = False) -> MaybeScalar:
     """The bitwise or of the integers along `axis`."""
     return reduce(to_integers(input, "the input of reduce_or"), axis, combiner("|"), keep_dims)
 
@@ -195,13 +198,13 @@ def min(
 
 
 @method
-def argmax(input: Any, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> tensor:
+def argmax(input: Any, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> MaybeScalar:
     """The lowest index of the element that `max` gives."""
     return _extreme(math.maximum, input, axis, True, keep_dims)[1]
 
 
 @method
-def argmin(input: Any, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> tensor:
+def argmin(input: Any, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> MaybeScalar:
     """The lowest index of the element that `min` gives."""
     return _extreme(math.minimum, input, axis, True, keep_dims)[1]
 

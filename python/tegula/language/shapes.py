@@ -9,7 +9,16 @@ from typing import Any
 from tegula import dialects
 from tegula.errors import CompilationError
 from tegula.language.casts import to_tensor
-from tegula.language.tiles import Shape, constant_axis, constant_ints, constant_shape, emit, method, tensor
+from tegula.language.tiles import (
+    MaybeScalar,
+    Shape,
+    constant_axis,
+    constant_ints,
+    constant_shape,
+    emit,
+    method,
+    tensor,
+)
 from tegula.language.tracing import builtin
 
 
@@ -72,7 +81,7 @@ def reshape(input: Any, *shape: Any, can_reorder: bool = False) -> tensor:
 
 
 @method
-def item(input: Any) -> tensor:
+def item(input: Any) -> MaybeScalar:
     """The only element of a tile, as a scalar."""
     return reshape(input, ())
 

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeAlias, TypeVar
 
 from tegula.dialects import Operation
 from tegula.errors import CompilationError
@@ -28,10 +28,11 @@ MAX_TILE_AXES = 20
 MAX_CONSTANT_SIZE = 1 << 16
 
 Shape = tuple[int, ...]
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
-def _operator(symbol: str, reflected: bool = False) -> Callable[[tensor, Any], tensor]:
+def _operator(symbol: str, reflected: bool = False) -> Callable[[tensor, Any], MaybeScalar]:
     def apply(self: tensor, other: Any) -> tensor:
         from tegula.language.operators import binary
 
@@ -40,7 +41,7 @@ def _operator(symbol: str, reflected: bool = False) -> Callable[[tensor, Any], t
     return builtin(apply)
 
 
-def _unary_operator(symbol: str) -> Callable[[tensor], tensor]:
+def _unary_operator(symbol: str) -> Callable[[tensor], MaybeScalar]:
     def apply(self: tensor) -> tensor:
         from tegula.language.operators import unary
 
@@ -78,14 +79,19 @@ class tensor(TensorMethods, base_value):
         return constant_int(self, "this value")
 
     @builtin
-    def __getitem__(self, slices: Any) -> tensor:
+    def __getitem__(self, slices: Any) -> MaybeScalar:
         from tegula.language.indexing import subscript
 
         return subscript(self, slices)
 
     @property
-    def T(self) -> tensor:
+    def T(self) -> tensor | Any:
         return self.trans()
+
+    if TYPE_CHECKING:  # The front end gives these their meaning.
+
+        def __setitem__(self, slices: Any, value: Any) -> None: ...
+        def __abs__(self) -> MaybeScalar: ...
 
     __iter__ = None
     __hash__ = object.__hash__
@@ -104,11 +110,21 @@ class tensor(TensorMethods, base_value):
     __pow__, __rpow__ = _operator("**"), _operator("**", True)
     __matmul__, __rmatmul__ = _operator("@"), _operator("@", True)
     __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
-    __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
+    __eq__: ClassVar[Callable[[Any, Any], MaybeScalar]] = _operator("==")
+    __ne__: ClassVar[Callable[[Any, Any], MaybeScalar]] = _operator("!=")
     __rlt__, __rle__, __rgt__, __rge__, __req__, __rne__ = __gt__, __ge__, __lt__, __le__, __eq__, __ne__
     __neg__, __pos__, __invert__ = _unary_operator("-"), _unary_operator("+"), _unary_operator("~")
     __not__ = _unary_operator("not")
     logical_and, logical_or = _operator("and"), _operator("or")
+
+
+# mypy gives a variable one type, so after `total = 0.0` it would refuse `total = tl.sum(x)` if that were a
+# tensor. It alone takes this branch.
+MYPY = False
+if MYPY:
+    MaybeScalar: TypeAlias = Any
+else:
+    MaybeScalar: TypeAlias = tensor
 
 
 class Composite(base_value, abc.ABC):
@@ -128,7 +144,7 @@ class Undefined:
     reason: str
 
 
-def method(function: _Function) -> _Function:
+def method(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result | Any]:
     """A builtin that is also a method of tensors."""
     made = function if is_builtin(function) else builtin(function)
     setattr(tensor, function.__name__, made)

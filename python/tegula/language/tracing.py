@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 from tegula.errors import CompilationError
 
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from tegula.targets import Target
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Class = TypeVar("_Class", bound=type)
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 class LanguageOptions(Protocol):
@@ -63,8 +66,15 @@ def tracer() -> Tracer:
         raise CompilationError("this function works only inside a @tegula.jit kernel") from None
 
 
-def builtin(function: _Function) -> _Function:
-    """Lets kernels call a Python function. It runs at compile time, and emits what it stands for."""
+@overload
+def builtin(function: _Class) -> _Class: ...
+@overload
+def builtin(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result | Any]: ...
+def builtin(function: Any) -> Any:
+    """Lets kernels call a Python function. It runs at compile time, and emits what it stands for.
+
+    The `Any` in its result lets a kernel assign a number to a variable that has held a tile.
+    """
     if isinstance(function, type):
         return _marked(function)
 

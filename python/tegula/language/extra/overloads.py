@@ -13,7 +13,7 @@ from tegula.language.extra.catalogue import BY_SYMBOL, LibraryFunction
 from tegula.language.math import fma
 from tegula.language.promotion import common_type
 from tegula.language.shapes import broadcast_all
-from tegula.language.tiles import emit, static_value, tensor
+from tegula.language.tiles import MaybeScalar, emit, static_value, tensor
 from tegula.language.tracing import builtin
 
 _TYPES = {
@@ -87,7 +87,7 @@ def _call(name: str, operands: Sequence[Any]) -> tensor:
     return cast(result, floats)
 
 
-def library_function(name: str, meaning: str) -> Callable[..., tensor]:
+def library_function(name: str, meaning: str) -> Callable[..., MaybeScalar]:
     def function(*operands: Any, **named: Any) -> tensor:
         keywords = [f"arg{position}" for position in range(len(operands), len(operands) + len(named))]
         if unknown := named.keys() - keywords:
