@@ -63,6 +63,14 @@ def test_bfloat16_is_one_type_in_every_framework():
     assert add[(2,)](x, y, out, 32, BLOCK=16) is kernel
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e8m0fnu, torch.float4_e2m1fn_x2])
+def test_scales_and_pairs_of_fp4_are_bytes(dtype, target):
+    x, out = torch.arange(32, dtype=torch.uint8), torch.zeros(32, dtype=torch.uint8)
+    for _ in range(2):  # The second launch is warm.
+        kernel = add[(2,)](x.view(dtype), x.view(dtype), out.zero_().view(dtype), 32, BLOCK=16)
+        assert kernel.signature["out"].type == "*u8" and torch.equal(out, 2 * x)
+
+
 BAD_ARGUMENTS = {
     "list": (lambda: [0.0] * 32, "is a list: pass an array"),
     "dict": (dict, "is a dict"),

@@ -80,7 +80,7 @@ CASES = {
         "<min|max><|.NaN|.ftz|.xorsign.abs>.f32 f, f, f",
         "<fma.rn|fma.rz.ftz|mad.rn.sat>.f32 f, f, f, f",
         "<abs|neg.ftz|sqrt.rn|sqrt.rp|rcp.rn>.f32 f, f",
-        "mul.f32 f, f, <0f3FB8AA3B|-8.|1.5e-3|0d3FF8000000000000>",
+        "mul.f32 f, f, <0f3FB8AA3B|-8.|1.5e-05|1.05|0d3FF8000000000000>",
         "<add.rm|div.rn|max>.f64 d, d, d",
         "<add|mul.rn|sub.sat|add.ftz|min|max.NaN>.f16 h, h, h",
         "<add|mul|max>.f16x2 h2, h2, h2",
@@ -333,9 +333,9 @@ def test_a_named_rounding_is_never_fused(host):
     check({assembly("mul.rn.f32 $0, $1, $1;", "=f,f", "x", "tl.float32") + " - 1": x * x - 1}, {"x": x})
 
 
-def test_hints_and_combiners(host):
+def test_hints_barriers_and_combiners(host):
     larger = kernel_of("a, b", "return " + assembly("max.s32 $0, $1, $2;", "=r,r,r", "a, b", "tl.int32"))
-    wait = "tl.inline_asm_elementwise('griddepcontrol.wait; // $0', '=r', [], tl.int32, False, 1)"
+    wait = "tl.inline_asm_elementwise('griddepcontrol.wait; bar.sync 0; // $0', '=r', [], tl.int32, False, 1)"
     i = np.int32([3, -9, 8, 1])
     check({"tl.reduce(i, 0, larger)": i.max()}, {"i": i}, setup=wait, names={"larger": larger})
 
@@ -345,6 +345,7 @@ def test_hints_and_combiners(host):
     [
         ("ld.global.u32 $0, [$1];", "ld is not among the instructions"),
         ("shfl.sync.bfly.b32 $0, $1, 1, 31, -1;", "shfl is not among the instructions"),
+        ("bar.red.popc.u32 $0, 0, 1;", "bar is not among the instructions"),
         ("mov.u32 $0, %laneid;", "the special ones exist only on a GPU"),
         ("mov.u32 $0, t;", "`t` is no declared register"),
         ("cvt.rs.f16x2.f32 $0, $1, $1, $1;", "cvt needs one of .rn"),

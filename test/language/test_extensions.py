@@ -59,6 +59,7 @@ def test_builtins_written_for_triton(target):
         "tl.arange(0, by_functions(x, tl.int16, 2, 3)[1])": np.arange(2, dtype=np.int32),
         "by_semantic(x, 3)": np.where(X < 3, X * X, 15),
         "by_handles(2, x)": 2 * X,
+        "tl.sort(-x, descending=core.CONSTEXPR_0)": -X[::-1],
         "external('__nv_fmodf', tl.float32, x, tl.to_tensor(4.0))": X % 4,
         "tl.extra.libdevice.fmod(x, arg1=4.0)": X % 4,
         "tl.reduce(x, 0, core._sum_combine) + core.sort_impl(x, 2, descending=True)": np.float32([20, 19]),

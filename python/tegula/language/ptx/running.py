@@ -7,6 +7,7 @@ from collections import ChainMap
 
 from tegula.errors import CompilationError
 from tegula.language.casts import to_tensor
+from tegula.language.debugging import debug_barrier
 from tegula.language.ptx import bits, conversions, floats, integers, moves, syntax
 from tegula.language.ptx.instructions import CARRY, TYPES, Instruction, Register, Scope
 from tegula.language.tiles import tensor
@@ -75,6 +76,8 @@ class _Program:
         opcode = instruction.opcode
         if opcode in _HINTS:
             return
+        if opcode in ("bar", "barrier") and "sync" in instruction.modifiers:
+            return debug_barrier()
         if opcode == "bra":
             instruction.take("uni")
             label = instruction.operand(0)

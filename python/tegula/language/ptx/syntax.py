@@ -15,7 +15,8 @@ NAME = r"[A-Za-z_$%][\w$]*"
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _ESCAPE = re.compile(r"\$(?:(\$)|\{(\d+)(?::r)?\}|\{:uid\})")
 _STATEMENT = re.compile(rf"\s*([{{}}]|{NAME}\s*:(?!:)|[^;]*;|.+)", re.DOTALL)
-_LITERAL = re.compile(r"\b(0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16})\b|(?<![\w.])(0[0-7]+)U?(?![\w.])|U\b")
+_HEX_FLOAT = r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}"
+_LITERAL = re.compile(rf"({_HEX_FLOAT})|0[xX]\w+|[\d.]+[eE][-+]?\d+|[\w.]+")
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.UAdd: operator.pos,
     ast.USub: operator.neg,
@@ -47,7 +48,7 @@ def split_list(text: str) -> list[str]:
 
 def exact_bits(text: str) -> int | None:
     """Those of a float that is written as 0f3F800000, or in 64 bits with 0d."""
-    return int(text[2:], 16) if re.fullmatch(r"0f[0-9a-f]{8}|0d[0-9a-f]{16}", text.lower()) else None
+    return int(text[2:], 16) if re.fullmatch(_HEX_FLOAT, text) else None
 
 
 def constant(text: str) -> int | float:
@@ -59,10 +60,12 @@ def constant(text: str) -> int | float:
 
 
 def _in_python(literal: re.Match[str]) -> str:
+    """A float that is given by its bits becomes a string, since it may be infinite."""
     if literal[1]:
         data = bytes.fromhex(literal[1][2:])
         return repr(repr(struct.unpack(">f" if len(data) == 4 else ">d", data)[0]))
-    return f"0o{literal[2]}" if literal[2] else ""
+    text = literal[0].removesuffix("U")
+    return f"0o{text}" if re.fullmatch(r"0\d+", text) else text
 
 
 def _evaluate(node: ast.expr) -> Any:
