@@ -16,7 +16,11 @@ from tegula.backends.nvidia.lowering.kernel import GpuKernel, Tile
 
 _PAIR = "vector<2xf32>"
 _Function = Callable[..., Reg]
-_NAMES: dict[type[ir.Operation], str] = {ir.AddFOp: "llvm.fadd", ir.SubFOp: "llvm.fsub", ir.MulFOp: "llvm.fmul"}
+_NAMES: dict[type[ir.Operation], str] = {
+    ir.AddFOp: "llvm.fadd",
+    ir.SubFOp: "llvm.fsub",
+    ir.MulFOp: "llvm.fmul",
+}
 
 
 def pairs_of(kernel: GpuKernel, op: ir.Operation, layout: RegisterLayout) -> int:
