@@ -77,7 +77,8 @@ class _Program:
         if opcode in _HINTS:
             return
         if opcode in ("bar", "barrier") and "sync" in instruction.modifiers:
-            return debug_barrier()
+            debug_barrier()
+            return
         if opcode == "bra":
             instruction.take("uni")
             label = instruction.operand(0)
