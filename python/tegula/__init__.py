@@ -37,6 +37,7 @@ from tegula.tuning import Autotuner, Config, Heuristics, SearchSpace, autotune, 
 
 if TYPE_CHECKING:
     from tegula.compiler import compile, export, load
+    from tegula.gradients import derivative_of, grad
 
 __version__ = "0.1.0"
 
@@ -69,7 +70,9 @@ __all__ = [
     "compile",
     "compiler",
     "constexpr_function",
+    "derivative_of",
     "export",
+    "grad",
     "heuristics",
     "hooks",
     "jit",
@@ -93,6 +96,8 @@ def __getattr__(name: str) -> Any:
     """What few programs need is imported on first use."""
     if name in ("compile", "export", "load"):
         return getattr(compiler, name)
+    if name in ("grad", "derivative_of"):
+        return getattr(importlib.import_module(f"{__name__}.gradients"), name)
     if name == "tune":
         return tuning.tune
     if name in ("cuda", "ops", "sim", "testing"):

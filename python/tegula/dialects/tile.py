@@ -104,6 +104,8 @@ class Atomic(PointerAccess):
 
 
 class AtomicRMWOp(Atomic, name="tile.atomic_rmw"):
+    EXCLUSIVE = "tile.exclusive"
+    """The mark of one whose cells no other program touches meanwhile."""
     reads = writes = True
     value, mask, kind = Operand(1), OptionalOperand(2), Attribute[str]()
 

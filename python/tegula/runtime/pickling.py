@@ -12,7 +12,16 @@ import cloudpickle
 from tegula.frontend.dependencies import global_names
 from tegula.language.source import SourceFunction
 
-_REMADE = ("tree", "__globals__", "_hash_lock", "_kernels", "_dispatcher", "_dependencies", "pre_run_hooks")
+_REMADE = (
+    "tree",
+    "__globals__",
+    "_hash_lock",
+    "_kernels",
+    "_dispatcher",
+    "_dependencies",
+    "pre_run_hooks",
+    "_derived",
+)
 
 
 class _Pickler(cloudpickle.Pickler):

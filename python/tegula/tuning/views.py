@@ -18,7 +18,7 @@ from tegula.tuning import workspace
 from tegula.tuning.workspace import Reservation
 
 
-def _layout(buffer: Buffer) -> tuple[Sequence[int], Sequence[int] | None, np.dtype[Any]]:
+def layout_of(buffer: Buffer) -> tuple[Sequence[int], Sequence[int] | None, np.dtype[Any]]:
     """The shape, the strides in bytes (None if dense) and the type of the array that `buffer` describes."""
     owner, dtype = buffer.owner, numpy_dtype(buffer.dtype)
     shape: Sequence[int] = ((buffer.extent[1] - buffer.extent[0]) // dtype.itemsize,)
@@ -52,7 +52,7 @@ def elements(
     buffer: Buffer, stream: int | None, address: int | None = None, block: Reservation | None = None
 ) -> Any:
     """A NumPy or device array laid out like `buffer`: at its own address, or at one in `block`."""
-    shape, strides, dtype = _layout(buffer)
+    shape, strides, dtype = layout_of(buffer)
     address = buffer.address if address is None else address
     if buffer.device is None:
         if 0 in shape:

@@ -172,6 +172,40 @@ def store(
         scatter()
 
 
+def add(
+    code: CpuBuilder, address: LaneValues, value: LaneValues, index: Index, mask: LaneValues | None
+) -> None:
+    """Adds floats of 32 or 64 bits to memory. Lanes may share an address."""
+    vector, width = dense(code, value, index.width), index.width
+    element = ir.element_of(vector)
+
+    def together(address: LaneValues) -> None:
+        old = load(code, address, element, index, mask, Uniform(code.constant(0, element)))
+        total = code.op(ir.AddFOp, dense(code, old, width), vector)
+        store(code, address, Varying(total) if width else Uniform(total), index, mask)
+
+    def one_by_one() -> None:
+        addresses, active = dense(code, address, width), active_lanes(code, index, mask)
+
+        def add_lane(lane: Any, _: object) -> None:
+            def update() -> None:
+                pointer = code.pointer(code.lane(addresses, lane))
+                code.store(pointer, code.op(ir.AddFOp, code.load(pointer, element), code.lane(vector, lane)))
+
+            code.choose(True if active is None else code.lane(active, lane), update)
+
+        code.for_loop(code.integer(0), code.integer(width), code.integer(1), [], add_lane)
+
+    if not width or (isinstance(address, Linear) and isinstance(address.stride, int) and address.stride):
+        together(address)
+    elif isinstance(address, (Scattered, Varying)):
+        size = ir.size_of(element)
+        first, in_a_row, _ = _test_steps(code, address, size, width)
+        code.if_else(in_a_row, lambda: together(Linear(first, size)), one_by_one)
+    else:
+        one_by_one()
+
+
 def stream(
     code: CpuBuilder,
     address: LaneValues,

@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 from tegula import ir
-from tegula.backends.cpu.plan import FusionPlan
+from tegula.backends.cpu.plan import ADDS, FusionPlan
 from tegula.passes.expand_compounds import expand_compounds
 from tegula.passes.expand_views import expand_views
 from tegula.passes.pipelines import Pass, Pipeline
 from tegula.passes.scalarize_pointers import scalarize_pointers
 from tegula.passes.simplify import hoist_invariants, simplify
 
+
+def add_without_locks(module: ir.Module) -> None:
+    """One thread runs a program, so a sum that no other program shares needs no atomic.
+
+    tile.atomic_rmw "fadd" %p, %x {tile.exclusive}   ->   tile.store %p, %x {cpu.adds}
+    """
+    for op in ir.find(ir.module_op(module), ir.AtomicRMWOp):
+        if op.EXCLUSIVE in op.attributes and op.kind == "fadd" and not ir.is_used(op):
+            ir.mark(ir.Builder(op).create(ir.StoreOp, op.operands), ADDS)
+            op.erase()
+
+
 before_lowering = Pipeline(
+    Pass(add_without_locks),
     Pass(expand_compounds),
     Pass(expand_views, "Early, so that one way of finding strides serves views and pointer tiles."),
     Pass(scalarize_pointers, "A tile that a loop carries is held in memory, and hides its strides."),

@@ -28,6 +28,8 @@ READS_HELD_SOURCE = ir.SliceOp, ir.GatherOp, ir.ReshapeOp
 _SOURCES = ir.ConstantOp, ir.ArangeOp, ir.SplatOp
 FUSIBLE = *_SOURCES, *READS_HELD_SOURCE, ir.PermuteOp, ir.BroadcastOp, ir.ExpandDimsOp
 """Beside elementwise operations and loads. `Nest.compute` evaluates them."""
+ADDS = "cpu.adds"
+"""The mark of a store that adds each lane to memory, as `add-without-locks` makes it."""
 _FENCES = ir.BarrierOp, ir.Atomic
 _INDEX_ARITHMETIC = ir.Wrapping, ir.Division, ir.Resize, ir.CmpIOp, ir.AndIOp, ir.HintOp, ir.AddPtrOp
 _SLOW = ir.Division, ir.DivFOp, ir.RemFOp, ir.MathFunction, ir.LibCallOp, ir.FloatCastOp

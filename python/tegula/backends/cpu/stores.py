@@ -14,6 +14,7 @@ from tegula.backends.cpu.kernel_state import KernelState, last_axis
 from tegula.backends.cpu.lanes import Index
 from tegula.backends.cpu.moves import fill
 from tegula.backends.cpu.nests import Nest, in_versions
+from tegula.backends.cpu.plan import ADDS
 
 # An output this large leaves the caches before anyone reads it, so fetching its lines is wasted.
 # On Zen 5, copying 64 MB takes 2.8 ms with streaming stores and 3.9 ms without.
@@ -26,6 +27,8 @@ def _bypasses_caches(kernel: KernelState, op: ir.StoreOp, axis: int) -> Any:
     code, plan, tile = kernel.code, kernel.plan, op.value
     size, shape = ir.size_of(ir.element_of(tile)), ir.shape_of(tile)
     if not code.machine.is_x86 or plan.has_fences or shape[axis] * size < SHORTEST_STREAMED_ROW:
+        return False
+    if ADDS in op.attributes:
         return False
     origins = plan.effects.origins(op.pointer)
     is_tested = op in plan.tested_by and origins.isdisjoint(plan.reads)
@@ -100,7 +103,9 @@ def _lower_store(kernel: KernelState, op: ir.StoreOp, may_stream: Any = True) ->
             active = nest.mask(mask, index) if mask else None
             address, value = nest.lanes(pointers, index), nest.lanes(tile, index)
             kernel.prefetcher.in_nest(op, index)
-            if streams is False:
+            if ADDS in op.attributes:
+                access.add(kernel.code, address, value, index, active)
+            elif streams is False:
                 access.store(kernel.code, address, value, index, active)
             else:
                 access.stream(kernel.code, address, value, index, active, streams)

@@ -131,13 +131,22 @@ def _term_by_term(a: _Operand, b: _Operand, start: tensor) -> tensor:
     return repeat_while([filled(0, int32), start], lambda k, _: k < a.values.shape[-1], step)[1]
 
 
-def _expand(op: ir.DotScaledOp) -> tensor:
+def _operands(op: ir.DotScaledOp) -> tuple[_Operand, _Operand, tensor]:
     lhs, rhs, start, lhs_scale, rhs_scale = (
         as_tensor(x, is_unsigned=True) for x in (op.a, op.b, op.accumulator, op.a_scale, op.b_scale)
     )
     rank = len(start.shape)
     a = _Operand(lhs, lhs_scale, op.a_packed_axis == rank - 1)
-    b = _Operand(trans(rhs), rhs_scale, op.b_packed_axis == rank - 2)
+    return a, _Operand(trans(rhs), rhs_scale, op.b_packed_axis == rank - 2), start
+
+
+def as_plain_dot(op: ir.DotScaledOp) -> tensor:
+    """For values that stay in range when they are scaled."""
+    return _on_tensor_cores(*_operands(op))
+
+
+def _expand(op: ir.DotScaledOp) -> tensor:
+    a, b, start = _operands(op)
     risks = [operand.leaves_range() for operand in (a, b) if operand.may_leave_range]
     if not risks:
         return _on_tensor_cores(a, b, start)

@@ -1,0 +1,75 @@
+"""The rules of loads and stores: a load adds to a gradient in memory, and a store takes one from there."""
+
+from __future__ import annotations
+
+from tegula import ir
+from tegula.gradients import strategy
+from tegula.gradients.reverse.pointers import chain_of
+from tegula.gradients.reverse.values import as_value, dtype_of, wide
+from tegula.language.casts import cast, filled
+from tegula.language.dtypes import float32
+from tegula.language.tiles import tensor
+from tegula.language.tracing import tracer
+
+_RELAXED = {"ordering": "relaxed", "scope": "gpu"}
+
+
+def load(pointer: ir.Value, mask: ir.Value | None, **marks: str) -> tensor:
+    builder = tracer().builder
+    type_ = builder.like(pointer, ir.pointee_of(ir.element_of(pointer)))
+    masking = [] if mask is None else [mask, builder.constant(0, type_)]
+    return as_value(builder.create(ir.LoadOp, [pointer, *masking], [type_], marks).result)
+
+
+def _written(pointer: ir.Value, value: tensor, mask: ir.Value | None) -> list[ir.Value]:
+    element = dtype_of(ir.pointee_of(ir.element_of(pointer)))
+    return [pointer, cast(value, element).handle, *([] if mask is None else [mask])]
+
+
+def store(pointer: ir.Value, value: tensor, mask: ir.Value | None, **marks: str) -> None:
+    tracer().builder.create(ir.StoreOp, _written(pointer, value, mask), attributes=marks)
+
+
+def update(kind: str, pointer: ir.Value, value: tensor, mask: ir.Value | None, **marks: object) -> tensor:
+    operands, attributes = _written(pointer, value, mask), {"kind": kind, **_RELAXED, **marks}
+    return as_value(tracer().builder.create(ir.AtomicRMWOp, operands, [operands[1].type], attributes).result)
+
+
+class GradientArray:
+    """Each method takes an access of the forward kernel, which may be a masked one."""
+
+    def __init__(self, base: ir.Value, chosen: strategy.Gradient, has_threads: bool) -> None:
+        self._base, self.chosen = base, chosen
+        self._needs_barriers = has_threads and chosen.is_ordered
+
+    def _pointer(self, pointer: ir.Value) -> ir.Value:
+        builder = tracer().builder
+        return chain_of(pointer).follow(
+            builder, self._base, lambda at, offset: builder.op(ir.AddPtrOp, at, offset)
+        )
+
+    def _order(self) -> None:
+        """The threads of a program may make their atomics in any order."""
+        if self._needs_barriers:
+            tracer().builder.create(ir.BarrierOp)
+
+    def add(self, pointer: ir.Value, mask: ir.Value | None, gradient: tensor) -> None:
+        pointer, how = self._pointer(pointer), self.chosen.adds
+        if how == strategy.FRESH:
+            store(pointer, gradient, mask)
+        elif how == strategy.ONCE:
+            store(pointer, wide(load(pointer, mask)) + gradient, mask)
+        else:
+            update(
+                "fadd", pointer, gradient, mask, **{ir.AtomicRMWOp.EXCLUSIVE: how != strategy.ATOMIC or None}
+            )
+
+    def take(self, pointer: ir.Value, mask: ir.Value | None, overwrites: bool) -> tensor:
+        pointer, how = self._pointer(pointer), self.chosen.takes if overwrites else strategy.KEEP
+        zeros = filled(0, float32, ir.shape_of(pointer))
+        self._order()
+        gradient = update("xchg", pointer, zeros, mask) if how == strategy.SWAP else load(pointer, mask)
+        if how == strategy.CLEAR:
+            store(pointer, zeros, mask)
+        self._order()
+        return gradient
