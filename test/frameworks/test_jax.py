@@ -192,7 +192,7 @@ def test_a_failed_check_names_its_line(device):
         (lambda x: kernel_call(gate_kernel, x, x * 1j, like(x), 4, 4, grid=1), "complex64"),
         (lambda x: kernel_call(gate_kernel, x, jax.random.key(0), like(x), 4, 4, grid=1), "key_data"),
         (lambda x: kernel_call(reference, x, like(x), grid=1), "takes a @tegula.jit function"),
-        (jax.grad(lambda x: plain_gate(x, x).sum()), "jax.custom_vjp"),
+        (jax.grad(lambda x: jax.grad(lambda y: plain_gate(y, y).sum())(x).sum()), "only a first derivative"),
     ],
 )
 def test_mistakes_are_named(call, message):

@@ -33,7 +33,7 @@ SPECIAL_ARGUMENTS = {
     "acosh": "1 + a",
     "copysign": "a - 0.5, b - 0.5",
     "lgamma": "9 * a - 4",
-    **dict.fromkeys(["fmod", "remainder"], "7 * a, b"),
+    **dict.fromkeys(["fmod", "remainder"], "4 * a, 0.5 + b"),
     **dict.fromkeys(["jn", "yn"], "i % 4, 2 + a"),
     **dict.fromkeys(["ldexp", "scalbn"], "a, i - 8"),
 }

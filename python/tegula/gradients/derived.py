@@ -81,7 +81,7 @@ class DerivedFunction(JITFunction[Any]):
         values = [_mock(each.type.lstrip("*k")) if each.type[0] == "*" else 0 for each in passed.values()]
         mocks = {name: _mock(dtype) for name, dtype in gradients.items()}
         scheduler = Scheduler(self.forward.__name__, survey, list(passed), values, None)
-        schedule = scheduler.schedule(mocks, Wishes(True, (), 0, None))
+        schedule = scheduler.schedule(mocks, Wishes((), (), 0, None))
         if staged := next((name for staging in schedule.stagings for name in staging.offsets), None):
             needs = "a gradient" if staged not in gradients else "a gradient of " + " or ".join(WIDE_TYPES)
             raise ArgumentError(f"to serve any launch, {self.__name__} needs {needs} for `{staged}`")

@@ -74,15 +74,15 @@ class GradientKernel(KernelInterface[Any]):
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         try:
-            plan = self._plan(grid or (1,), args, kwargs)
+            plan = self.plan_on(grid or (1,), args, kwargs)
             return plan.for_grid(grid or (1,), is_real=False)[0].compile() if warmup else plan.launch(grid)
         except CompilationError as error:
             raise error.with_traceback(None) from error.__cause__
 
     def plan(self, /, *args: Any, **kwargs: Any) -> GradientPlan:
-        return self._plan(kwargs.pop("grid", (1,)) if "grid" not in self.arg_names else (1,), args, kwargs)
+        return self.plan_on(kwargs.pop("grid", (1,)) if "grid" not in self.arg_names else (1,), args, kwargs)
 
-    def _plan(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> GradientPlan:
+    def plan_on(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> GradientPlan:
         grads = kwargs.pop("grads", None)
         if isinstance(grads, Mapping):
             grads = {name: MockTensor.wrap_dtype(each) for name, each in grads.items()}
@@ -164,8 +164,10 @@ class GradientPlan:
         keywords: Mapping[str, Any],
     ) -> None:
         self._kernel, self.forward, self.gradients = kernel, forward, gradients
-        self.cleared: Collection[str] = ()
-        """The written arrays whose earlier contents want a gradient, even if the kernel never reads them."""
+        self.derived = kernel.fn
+        self.overwritten: list[str] = [] if kernel.accumulate else list(gradients)
+        self.cleared: list[str] = []
+        """`Wishes` says what these two are."""
         names = keywords.keys() & OPTION_NAMES - {*_FORWARD_OPTIONS, *kernel.arg_names}
         self._options = {name: keywords[name] for name in names}
         self.target = forward.target
@@ -177,22 +179,28 @@ class GradientPlan:
     @functools.cached_property
     def source(self) -> compiler.ASTSource:
         types = {name: gradient.dtype for name, gradient in self.gradients.items()}
-        return self._kernel.fn.general_source(
-            self.forward.binding.signature, types, self.target, self.options
-        )
+        return self.derived.general_source(self.forward.binding.signature, types, self.target, self.options)
 
     def compile(self) -> compiler.CompiledKernel:
         return compiler.compile(self.source, self.target, self.options)
+
+    def replace_arrays(self, arrays: Mapping[str, Buffer]) -> None:
+        """With copies of what they held at the forward launch."""
+        if arrays:
+            arguments = (_replaced(name, value, arrays) for name, value in self.forward.arguments.items())
+            self.forward = self.forward.function.plan(
+                **dict(zip(self.forward.arguments, arguments, strict=True)), **self._options
+            )
 
     def schedule(self, sizes: Grid) -> tuple[Schedule, dict[str, Any]]:
         """With the options of the derived kernel."""
         kernel, binding = self._kernel, self.forward.binding
         surveyed = kernel.surveyed(self.forward)
         threads = (settings.num_threads or _cores()) if self.target.backend == "cpu" else None
-        wishes = Wishes(kernel.accumulate, tuple(self.cleared), kernel.scratch_bytes, threads)
+        wishes = Wishes(tuple(self.overwritten), tuple(self.cleared), kernel.scratch_bytes, threads)
         numbers = tuple(binding.values[position] for position in surveyed.parameters)
         geometry = _geometry([*self.forward.buffers.values(), *self.gradients.values()])
-        density = not kernel.accumulate and tuple(map(is_dense, self.gradients.values()))
+        density = tuple(is_dense(self.gradients[name]) for name in self.overwritten)
         key = sizes, wishes, numbers, tuple(self.gradients), geometry, density
         if (found := surveyed.schedules.get(key)) is None:
             scheduler = Scheduler(binding.kernel_name, surveyed.survey, binding.names, binding.values, sizes)
@@ -253,7 +261,7 @@ class GradientPlan:
             for name in staging.offsets
         }
         tape = MockTensor(uint8, device=device)
-        return self._kernel.fn.plan(
+        return self.derived.plan(
             *self.arguments(schedule, sizes, {}, self.gradients | staged, tape), **options
         )
 
@@ -279,17 +287,13 @@ class GradientPlan:
             return block.address, block.owner
 
         arguments = self._prepare(schedule, sizes, Scratch(self.forward.placement, reserve))
-        return self._kernel.fn.plan(*arguments, **options), (
-            schedule.workers,
-            1,
-            1,
-        ) if schedule.workers else sizes
+        return self.derived.plan(*arguments, **options), schedule.grid_for(sizes)
 
     def launch(self, grid: Any) -> compiler.CompiledKernel | None:
         sizes = self.forward.sizes(grid)
         if 0 in sizes:
             written = {each.name for each in self.forward.effects()[0] if each.written}
-            for name in () if self._kernel.accumulate else self.gradients.keys() - written:
+            for name in set(self.overwritten) - written:
                 views.zero_original(self.gradients[name])
             return None
         schedule, options = self.schedule(sizes)
@@ -298,8 +302,8 @@ class GradientPlan:
         with ExitStack() as cleanup:
             scratch = Scratch(self.forward.placement, temporary_memory(self.forward.placement, cleanup))
             arguments = self._prepare(schedule, sizes, scratch)
-            launched = (schedule.workers,) if schedule.workers else sizes
-            compiled: compiler.CompiledKernel = self._kernel.fn.run(
+            launched = schedule.grid_for(sizes)
+            compiled: compiler.CompiledKernel = self.derived.run(
                 *arguments, grid=launched, warmup=False, **options
             )
             scratch.finish()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tegula import byte_ranges
+from tegula.arguments.adapters import is_mock
 from tegula.arguments.binding import occupies_memory
 from tegula.arguments.buffers import numpy_dtype
 from tegula.backends.interface import Buffer, Grid
@@ -70,9 +71,13 @@ class Schedule:
     tape_bytes: int = 0
     """Those of one worker."""
 
+    def grid_for(self, forward: Grid) -> Grid:
+        return (self.workers, 1, 1) if self.workers else forward
+
 
 class Wishes(NamedTuple):
-    accumulate: bool
+    overwritten: Collection[str]
+    """The arrays whose gradients are not to be added into."""
     cleared: Collection[str]
     """The written arrays whose earlier contents want a gradient, even if the kernel never reads them."""
     scratch_bytes: int
@@ -133,7 +138,7 @@ class Scheduler:
         size = itemsize(array)
         for cells, reach in zip(known, reaches, strict=True):
             touched = array.address + reach[0] * size, array.address + reach[1] * size
-            if cells.is_exact and array is not own and not byte_ranges.contains(array.storage, touched):
+            if cells.is_exact and array is not own and not is_mock(array) and not byte_ranges.contains(array.storage, touched):
                 raise self._refuse(
                     f"it touches the elements from {reach[0]} to {reach[1] - 1} of `{name}`, and not all of "
                     "them lie in the gradient"
@@ -229,7 +234,7 @@ class Scheduler:
     def _adds(self, group: Mapping[str, Buffer], wishes: Wishes, room: int) -> str:
         loads, (first, *others) = self._places(group, LOAD), group.values()
         footprints, is_only_read = self._footprints(loads, group), not self._places(group, STORE, UPDATE)
-        may_be_fresh = not wishes.accumulate and is_only_read and not others
+        may_be_fresh = is_only_read and not others and next(iter(group)) in wishes.overwritten
         prefers_once = first.dtype not in WIDE_TYPES or wishes.threads is None
         if (may_be_fresh or prefers_once) and touch_once(footprints):
             if may_be_fresh and self._covers(next(iter(group)), first):
@@ -239,8 +244,10 @@ class Scheduler:
         if wishes.threads is None or self._programs is None:
             return strategy.ATOMIC
         workers = min(wishes.threads, self._programs)
-        if workers == 1 or are_apart_by(OUTSIDE, self._footprints(self._places(group), group)):
+        if self._programs == 1 or are_apart_by(OUTSIDE, self._footprints(self._places(group), group)):
             return strategy.EXCLUSIVE
+        if workers == 1:
+            return strategy.SERIAL
         elements = workers * self._staging(group, itemsize(first), "", False, False).stride
         pays = elements <= _ATOMIC_COST * self._traffic(loads) and elements * max(itemsize(first), 4) <= room
         return strategy.PRIVATE if is_only_read and pays else strategy.ATOMIC
@@ -318,11 +325,12 @@ class Scheduler:
                 room -= (copies > 1) * copies * schedule.stagings[-1].stride * max(itemsize(first), 4)
 
         self._check_inputs_survive(gradients, changed)
-        if not wishes.accumulate:
-            spared = {each.name for each in chosen if each.adds == strategy.FRESH or each.is_ordered}
-            schedule.zeroed = [
-                name for name in gradients if name not in spared and not self._places([name], STORE, UPDATE)
-            ]
+        spared = {each.name for each in chosen if each.adds == strategy.FRESH or each.is_ordered}
+        schedule.zeroed = [
+            name
+            for name in wishes.overwritten
+            if name not in spared and not self._places([name], STORE, UPDATE)
+        ]
         replayed = tuple(name for copy in schedule.argument_copies for name in copy.offsets)
         unbounded = tuple(loop for loop, trips in enumerate(schedule.trips) if trips is None)
         schedule.needs_tape = bool(self._survey.loops or self._survey.scatters or replayed)

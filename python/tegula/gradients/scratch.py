@@ -16,7 +16,7 @@ from tegula.backends.interface import Buffer
 from tegula.errors import OutOfResources
 from tegula.gradients.copies import add_copies_kernel, copy_kernel
 from tegula.gradients.schedules import Schedule, Staging, Wishes, itemsize
-from tegula.gradients.strategy import PRIVATE, TAPE_ALIGNMENT, TapeSize, tape_bytes
+from tegula.gradients.strategy import TAPE_ALIGNMENT, TapeSize, tape_bytes
 
 _GPU_WORKERS = 256
 """About two for each multiprocessor. Tapes are shortened before there are fewer."""
@@ -55,7 +55,7 @@ def size_tapes(schedule: Schedule, tapes: Sequence[TapeSize], programs: int, wis
             "scratch bytes",
             "Give tegula.grad more `scratch_bytes`.",
         )
-    if tapes or any(each.adds == PRIVATE for each in schedule.strategy.gradients):
+    if tapes or schedule.strategy.needs_workers:
         schedule.workers = min(
             programs, wishes.threads or programs, wishes.scratch_bytes // (schedule.tape_bytes or 1)
         )

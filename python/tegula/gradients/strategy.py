@@ -14,6 +14,8 @@ EXCLUSIVE = "exclusive"
 """By plain additions, since no two programs share an element."""
 PRIVATE = "private"
 """By plain additions, to a copy for each worker."""
+SERIAL = "serial"
+"""By plain additions, since one worker runs all programs."""
 ONCE = "once"
 """By a load and a store, since no element is loaded twice."""
 FRESH = "fresh"
@@ -49,6 +51,11 @@ class Strategy(NamedTuple):
     """The loops that may run more iterations than their tapes have slots."""
     slots: int = 0
     """Those of each loop, in a kernel that serves any launch. With 0, its launch passes them."""
+
+    @property
+    def needs_workers(self) -> bool:
+        """Even if it has no tape."""
+        return any(each.adds in (PRIVATE, SERIAL) for each in self.gradients)
 
     def spell(self) -> str:
         return json.dumps(self)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,20 +13,14 @@ from tegula import settings
 from tegula.arguments.binding import specialization_key
 from tegula.arguments.grids import resolve_grid
 from tegula.errors import ArgumentError
-from tegula.frameworks.jax.description import Array, FlatArguments, KernelCall, StandIn
+from tegula.frameworks.jax.description import Array, FlatArguments, InOut, KernelCall, StandIn
+from tegula.frameworks.jax.gradients import bind_with_gradient
 from tegula.frameworks.jax.primitive import gpu_ordinals, kernel_call_p
 from tegula.runtime import JITFunction
 from tegula.runtime.jit import under_decorators
 from tegula.tuning.autotuner import Autotuner
 from tegula.tuning.call import TunedCall
 from tegula.tuning.heuristics import Heuristics
-
-
-@dataclass(frozen=True)
-class InOut:
-    """An array that the kernel may write. Its new value is a result, and XLA reuses its memory if it can."""
-
-    array: Any
 
 
 def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[FlatArguments, list[Any]]:
@@ -107,12 +100,16 @@ def _unwrap(
     return kernel, added
 
 
+def _default_device() -> str:
+    on_gpu = jax.default_backend() == "gpu" and settings.target is None
+    return f"cuda:{gpu_ordinals()[0]}" if on_gpu else "cpu"
+
+
 def describe(
     kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[KernelCall, list[Any]]:
     """The call, and its operands."""
-    on_gpu = jax.default_backend() == "gpu" and settings.target is None
-    device = f"cuda:{gpu_ordinals()[0]}" if on_gpu else "cpu"
+    device = _default_device()
     arguments, operands = _flatten(args, kwargs)
     kernel, added = _unwrap(kernel, arguments, grid, device)
     if added:
@@ -151,5 +148,8 @@ def kernel_call(kernel: Any, /, *args: Any, grid: Any, **kwargs: Any) -> Any:
     tuple of them in the order given.
     """
     call, operands = describe(kernel, grid, args, kwargs)
-    results = kernel_call_p.bind(*operands, call=call)
+    if any(isinstance(operand, jax.core.Tracer) for operand in operands):
+        results = bind_with_gradient(call, operands, _default_device(), kernel_call)
+    else:
+        results = kernel_call_p.bind(*operands, call=call)
     return results[0] if len(results) == 1 else tuple(results)

@@ -18,6 +18,13 @@ BUFFER_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
+class InOut:
+    """An array that the kernel may write. Its new value is a result, and XLA reuses its memory if it can."""
+
+    array: Any
+
+
+@dataclass(frozen=True)
 class Array:
     """An array argument, as one item of a batch sees it. It is an operand, a result, or both in place."""
 

@@ -81,7 +81,9 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: KernelC
 
 
 def _differentiate(*_: Any, call: KernelCall) -> Any:
-    raise ArgumentError(f"{call.kernel.__name__} has no derivative: give its call one with jax.custom_vjp")
+    raise ArgumentError(
+        f"{call.kernel.__name__} has only a first derivative in reverse mode: for others, use jax.custom_jvp"
+    )
 
 
 def _launch_from_python(call: KernelCall, *operands: Any) -> list[np.ndarray]:

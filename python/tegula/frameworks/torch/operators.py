@@ -20,14 +20,19 @@ _autocast_rules: dict[str, torch.library.Library] = {}
 
 
 def custom_op(
-    name: str, *, mutates_args: Iterable[str] | None = None, autocast: bool | torch.dtype = False
+    name: str,
+    *,
+    mutates_args: Iterable[str] | None = None,
+    autocast: bool | torch.dtype = False,
+    autograd: bool = False,
 ) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
     """Makes a function that launches kernels the PyTorch operator `name`, such as "library::softmax".
 
     The function needs type annotations. Its fake implementation is itself, with the launches left out.
     `mutates_args` names the arguments that it writes, and a write to any other is refused.
     Inside `torch.autocast`, floating-point inputs are converted to the region's type if `autocast` is True,
-    or to `autocast` if that is a dtype. Add a gradient with `register_autograd`.
+    or to `autocast` if that is a dtype. With `autograd`, its gradient is derived from its kernels
+    and its other operations. Otherwise, add one with `register_autograd`.
     """
     if not isinstance(name, str):
         raise ArgumentError('custom_op needs a name: write @custom_op("library::name")')
@@ -44,11 +49,21 @@ def custom_op(
             schema = torch.library.infer_schema(function, mutates_args=mutated)
         except ValueError as error:
             raise ArgumentError(f"{name} cannot be an operator: {error}") from None
+        if autograd and mutated:
+            raise ArgumentError(
+                f"{name} writes `{min(mutated)}`, and PyTorch gives no gradient to an operator that writes "
+                "an argument. Write a clone of it, and return that"
+            )
+        body = _without_autocast(function) if autograd else function
         _autocast_rules.pop(name, None)
         torch_patches.our_operators.add(name)
-        run = _checked(name, function, mutated, is_declared=declared is not None)
+        run = _checked(name, body, mutated, is_declared=declared is not None)
         operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=schema)
-        operator.register_fake(_without_launches(function))
+        operator.register_fake(_without_launches(body))
+        if autograd:
+            from tegula.frameworks.torch.backward import register_derived_gradient
+
+            register_derived_gradient(name, operator, body, schema)
         if autocast:
             _autocast_rules[name] = library = torch.library.Library(namespace, "FRAGMENT")
             is_mutated = [each in mutated for each in inspect.signature(function).parameters]
@@ -113,6 +128,17 @@ def _checked(
                 result = function(*args, **kwargs)
         watches_operators = not is_declared  # It is slow, and one call shows most mistakes in a declaration.
         return result
+
+    return run
+
+
+def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The backward pass runs it again outside the region, and must get the same."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch._C._DisableAutocast():
+            return function(*args, **kwargs)
 
     return run
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tegula import ir
 from tegula.frontend.kernel import build_kernel
 from tegula.frontend.signature import Signature
-from tegula.gradients.reverse.loops import number_loops, solve_counters
+from tegula.gradients.reverse.loops import number_loops, remove_marks, solve_counters
 from tegula.gradients.reverse.pointers import separate_pointers
 from tegula.gradients.reverse.tracing import GradientTracer
 from tegula.language import tracing
@@ -46,7 +46,7 @@ def traced_forward(
     # From here on, index arithmetic is our own and needs neither checks nor widening.
     (tracer,) = tracers
     tracer.debug = tracer.has_large_arrays = False
-    tracer.count_operation = lambda count=1: None  # type: ignore[misc]
+    tracer.count_operation = lambda count=1: None
     token = tracing.active.set(tracer)
     try:
         yield Forward(module, ir.kernel_of(module), _normalise(module))
@@ -58,13 +58,9 @@ def _normalise(module: ir.Module) -> int:
     kernel = ir.kernel_of(module)
     flatten_combiners(module)
     widen_offsets(module)
-    for op in ir.walk(kernel):
-        if isinstance(op, (ir.PrintOp, ir.AssertOp, ir.BarrierOp)):  # The forward launch has seen to these.
-            op.erase()
-            continue
-        for mark in (SIGNED, UNCHECKED, *_LOOP_HINTS):
-            if mark in op.attributes:
-                del op.attributes[mark]
+    for op in ir.find(kernel, (ir.PrintOp, ir.AssertOp, ir.BarrierOp)):  # The forward launch saw to these.
+        op.erase()
+    remove_marks(kernel, SIGNED, UNCHECKED, *_LOOP_HINTS)
     expand_views(module)
     expand_with(module, dict.fromkeys(ir.find(kernel, ir.DotScaledOp), scaled_dots.as_plain_dot))
     simplify(module)

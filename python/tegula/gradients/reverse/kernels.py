@@ -15,7 +15,7 @@ from tegula.gradients.reverse.accesses import GradientArray
 from tegula.gradients.reverse.activity import active_values, live_operations
 from tegula.gradients.reverse.combiners import expand_combiners
 from tegula.gradients.reverse.forward import Forward, traced_forward
-from tegula.gradients.reverse.loops import INERT, NUMBER, count_first, resized
+from tegula.gradients.reverse.loops import INERT, NUMBER, count_first, remove_marks, resized
 from tegula.gradients.reverse.pruning import prune
 from tegula.gradients.reverse.replay import replay
 from tegula.gradients.reverse.survey import survey
@@ -108,12 +108,9 @@ def _reverse(
 
     used = [tape for tape in tapes.all if tape.name in read]
     tapes.lay_out(tapes.entry, used, worker)
-    if grid and (used or any(each.adds == PRIVATE for each in strategy.gradients)):
+    if grid and (used or strategy.needs_workers):
         loop_over_programs(derived, grid)
-    for op in ir.walk(kernel):
-        for mark in (READS, WRITES, NUMBER, INERT):
-            if mark in op.attributes:
-                del op.attributes[mark]
+    remove_marks(kernel, READS, WRITES, NUMBER, INERT)
     notes: dict[str, Any] = {"tapes": [tape.size for tape in used]}
     if strategy.slots:
         notes["tape_bytes"] = tape_bytes(notes["tapes"], [strategy.slots] * forward.loops)

@@ -170,7 +170,7 @@ STEPS = frozenset(
 
 def operation_of(op: ir.LibCallOp) -> str | None:
     """None for a function of the user's own library."""
-    return function.operation if (function := BY_SYMBOL.get(op.symbol)) else None
+    return BY_SYMBOL[op.symbol].operation if op.symbol in BY_SYMBOL else None
 
 
 def smooth_inputs(op: ir.LibCallOp) -> list[ir.Value]:

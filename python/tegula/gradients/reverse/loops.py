@@ -23,6 +23,13 @@ def number_of(loop: ir.Operation) -> int:
     return ir.attribute_of(loop, NUMBER)
 
 
+def remove_marks(holder: ir.Operation, *marks: str) -> None:
+    for op in ir.walk(holder):
+        for mark in marks:
+            if mark in op.attributes:
+                del op.attributes[mark]
+
+
 def is_inside(value: ir.Value, op: ir.Operation) -> bool:
     holder = ir.holder_of(ir.block_of(value))
     return holder == op or op in holder.ancestors()
@@ -108,7 +115,8 @@ def count_first(loop: ir.WhileOp) -> None:
 
 def _moves(loop: ir.ForOp, position: int) -> list[tuple[ir.Operation, ir.Value]] | None:
     """The additions that each iteration applies to a carried value, if they add the same each time."""
-    carried, value, moves = loop.carried[position], loop.end.values[position], []
+    carried, value = loop.carried[position], loop.end.values[position]
+    moves: list[tuple[ir.Operation, ir.Value]] = []
     while value != carried:
         if not isinstance(op := ir.producer_of(value), (ir.AddIOp, ir.SubIOp, ir.AddPtrOp)):
             return None
@@ -167,6 +175,6 @@ def only_accumulates(loop: ir.ForOp) -> bool:
             if not is_term and not (isinstance(user, ir.DotOp) and user.accumulator == value):
                 return False
             value = user.result
-        return True
+        return False
 
     return all(is_summed(value, position) for position, value in enumerate(loop.carried))

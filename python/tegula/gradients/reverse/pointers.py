@@ -47,7 +47,7 @@ class Chain(NamedTuple):
 
 
 def chain_of(pointer: ir.Value, roots: Container[ir.Value] = ()) -> Chain:
-    links = []
+    links: list[ir.Operation] = []
     while pointer not in roots and isinstance(op := ir.producer_of(pointer), _LINKS):
         links.append(op)
         pointer = next(iter(op.operands))

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Container
 
 from tegula import ir
-from tegula.gradients.reverse.loops import clone_block, number_of, resized, trip_in
+from tegula.gradients.reverse.loops import clone_block, number_of, remove_marks, resized, trip_in
 from tegula.gradients.reverse.pointers import chain_of
 from tegula.gradients.reverse.tapes import READS, WRITES, Tapes
 from tegula.gradients.reverse.tracing import UNCHANGED, redirect
@@ -58,10 +58,7 @@ def replay(
         logs.append((op, after, tape, trips, uses))
     clone_block(builder, source.blocks[0], [], {})
 
-    for op in ir.walk(source):
-        for mark in (READS, WRITES):
-            if mark in op.attributes:
-                del op.attributes[mark]
+    remove_marks(source, READS, WRITES)
     for check in ir.find(source, ir.AssertOp):
         check.erase()
     integers = []
