@@ -18,14 +18,19 @@ FAMILIES = (
     *("integer", "float", "special", "convert", "move", "control", "shuffle", "barrier", "fence"),
     *("global_load", "global_store", "shared_load", "shared_store", "local", "parameter", "generic"),
     *("atomic", "ldmatrix", "stmatrix", "mma", "wgmma", "cp_async", "tma", "mbarrier", "wait"),
+    *("tcgen05", "tensor_memory"),
 )
 """The classes of instruction that the simulator counts."""
-_FROM_HOPPER = ("stmatrix", "wgmma", "tma", "mbarrier")
+_ONLY_ON = {
+    **dict.fromkeys(("stmatrix", "tma", "mbarrier"), ("sm_90", "sm_100", "sm_103", "sm_120")),
+    **dict.fromkeys(("tcgen05", "tensor_memory"), ("sm_100", "sm_103")),
+    "wgmma": ("sm_90",),
+}
 _SMALLEST_BATCH, _LARGEST_BATCH = 10, 60
 
 
 def families_of(architecture: str) -> list[str]:
-    return [name for name in FAMILIES if architecture == "sm_90" or name not in _FROM_HOPPER]
+    return [name for name in FAMILIES if name not in _ONLY_ON or architecture in _ONLY_ON[name]]
 
 
 def tests_of(shard: int, tests: Sequence[Test]) -> list[Test]:

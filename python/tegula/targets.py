@@ -50,7 +50,7 @@ _named = functools.lru_cache(maxsize=64)(Target)
 
 CPU = Target("cpu")
 OLDEST_GPU, DEFAULT_GPU = Target("cuda:sm_80"), Target("cuda:sm_90")
-SIMULATED = tuple(Target(f"sim:sm_{capability}") for capability in (80, 89, 90))
+SIMULATED = tuple(Target(f"sim:sm_{capability}") for capability in (80, 89, 90, 100, 103, 120))
 DEFAULT_SIMULATED = Target(f"sim:{DEFAULT_GPU.architecture}")
 FORCEABLE = ("cpu", "interpret", "cuda", *SIMULATED)
 """What `TEGULA_TARGET` may be, besides a plug-in."""

@@ -130,7 +130,7 @@ def test_launch_limits(module, grid, block, shared):
         ("CLUSTER_DIMENSION", [1, 1, 1], "SUCCESS"),
         ("CLUSTER_DIMENSION", [1, 0, 1], "INVALID_VALUE"),
         ("CLUSTER_DIMENSION", [3, 1, 1], "INVALID_VALUE"),
-        ("CLUSTER_DIMENSION", [2, 1, 1], "NOT_SUPPORTED"),
+        ("CLUSTER_DIMENSION", [2, 1, 1], "SUCCESS"),
         ("LAUNCH_COMPLETION_EVENT", [0], "NOT_SUPPORTED"),
     ],
 )

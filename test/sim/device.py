@@ -34,16 +34,22 @@ class TensorMap:
     nan_fill: bool = False
     shape: tuple | None = None
     """The part of the array that the map covers, if not all."""
+    packed: str | None = None
+    """A type of 4-bit elements, two to a byte of the array. `box` then counts those."""
+    layout: object = None
+    """For Gluon, the box's layout in shared memory."""
 
     def encode(self, address):
         kinds = {"int32": "INT32", "float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32"}
-        kind = kinds.get(self.array.dtype.name, f"UINT{8 * self.array.itemsize}")
+        kind = self.packed or kinds.get(self.array.dtype.name, f"UINT{8 * self.array.itemsize}")
+        sizes = list((self.shape or self.array.shape)[::-1])
+        sizes[0] *= 2 if self.packed else 1
         return call(
             driver.cuTensorMapEncodeTiled,
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
             self.array.ndim,
             int(address),
-            [driver.cuuint64_t(size) for size in (self.shape or self.array.shape)[::-1]],
+            [driver.cuuint64_t(size) for size in sizes],
             [driver.cuuint64_t(stride) for stride in self.array.strides[-2::-1] or (0,)],
             [driver.cuuint32_t(size) for size in self.box[::-1]],
             [driver.cuuint32_t(1)] * self.array.ndim,
@@ -52,6 +58,11 @@ class TensorMap:
             driver.CUtensorMapL2promotion(0),
             driver.CUtensorMapFloatOOBfill(int(self.nan_fill)),
         )
+
+
+def target_of(arch):
+    """The `.target` that has all of a chip's instructions."""
+    return arch if arch in ("sm_80", "sm_89") else arch + "a"
 
 
 @contextlib.contextmanager
@@ -92,7 +103,24 @@ def _pack(argument, upload):
     return np.array(argument, np.float32 if isinstance(argument, float) else np.int32)
 
 
-def launch(module, name, grid, block, *arguments, shared=0, cooperative=False):
+def configuration(grid, block, shared=0, cluster=None, dependent=False, stream=0):
+    config, attributes = driver.CUlaunchConfig(), []
+    config.gridDimX, config.gridDimY, config.gridDimZ = _triple(grid)
+    config.blockDimX, config.blockDimY, config.blockDimZ = _triple(block)
+    config.sharedMemBytes, config.hStream = shared, stream
+    if cluster:
+        attributes.append(each := driver.CUlaunchAttribute())
+        each.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        each.value.clusterDim.x, each.value.clusterDim.y, each.value.clusterDim.z = _triple(cluster)
+    if dependent:
+        attributes.append(each := driver.CUlaunchAttribute())
+        each.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        each.value.programmaticStreamSerializationAllowed = 1
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+def launch(module, name, grid, block, *arguments, shared=0, cooperative=False, cluster=None):
     """Copies arrays in, runs the kernel, and copies them back."""
     copies = {}
 
@@ -112,6 +140,9 @@ def launch(module, name, grid, block, *arguments, shared=0, cooperative=False):
         common = function, *_triple(grid), *_triple(block), shared, 0, pointers.ctypes.data
         if cooperative:
             call(driver.cuLaunchCooperativeKernel, *common)
+        elif cluster:
+            config = configuration(grid, block, shared, cluster)
+            call(driver.cuLaunchKernelEx, config, function, pointers.ctypes.data, 0)
         else:
             call(driver.cuLaunchKernel, *common, 0)
         call(driver.cuCtxSynchronize)

@@ -11,6 +11,7 @@ import numpy as np
 import triton
 from cuda.pathfinder import find_nvidia_binary_utility
 from triton.backends.compiler import GPUTarget
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from sim import device
 
@@ -40,8 +41,10 @@ class TritonKernel:
         assert ptx != self.ptx
         return replace(self, ptx=ptx)
 
-    def __call__(self, grid, *arguments, races=True):
+    def __call__(self, grid, *arguments, races=True, order=None):
         meta = self.metadata
+        grid = np.atleast_1d(grid)
+        grid[0] *= meta.num_ctas
         maps = iter(meta.tensordesc_meta or ())
         flat = []
         for argument in arguments:
@@ -50,7 +53,8 @@ class TritonKernel:
                 continue
             layout, array = next(maps), argument.array
             swizzle = [0, 32, 64, 128][layout["swizzle"]]
-            flat.append(replace(argument, box=tuple(layout["block_size"]), swizzle=swizzle))
+            packed = "16U4_ALIGN16B" if layout["fp4_padded"] else None
+            flat.append(replace(argument, box=tuple(layout["block_size"]), swizzle=swizzle, packed=packed))
             flat += [*array.shape, *(np.int64(stride // array.itemsize) for stride in array.strides)]
         scratch = np.zeros(max(1, meta.global_scratch_size * int(np.prod(grid))), np.uint8)
         device.run(
@@ -64,6 +68,8 @@ class TritonKernel:
             shared=meta.shared,
             arch=self.arch,
             races=races,
+            order=order,
+            cluster=meta.num_ctas if meta.num_ctas > 1 else None,
         )
 
 
@@ -71,7 +77,8 @@ def _type_of(argument):
     if isinstance(argument, np.ndarray):
         return "*" + TYPE_NAMES[argument.dtype.name]
     if isinstance(argument, device.TensorMap):
-        return f"tensordesc<{TYPE_NAMES[argument.array.dtype.name]}{list(argument.box)}>"
+        layout = f",{argument.layout!r}" if argument.layout else ""
+        return f"tensordesc<{TYPE_NAMES[argument.array.dtype.name]}{list(argument.box)}{layout}>"
     return "fp32" if isinstance(argument, float) else "i32"
 
 
@@ -82,7 +89,9 @@ def _compile(function, arch, types, aligned, settings):
     options["enable_fp_fusion"] = True
     signature = dict(zip(function.arg_names, types + ("constexpr",) * len(constants), strict=True))
     hints = {(index,): [["tt.divisibility", 16]] for index in aligned}
-    source = triton.compiler.ASTSource(function, signature, constants, hints)
+    source = (GluonASTSource if function.is_gluon() else triton.compiler.ASTSource)(
+        function, signature, constants, hints
+    )
     with triton.knobs.cache.scope():
         triton.knobs.cache.dir = os.path.join(os.environ["TEGULA_CACHE_DIR"], "triton")
         compiled = triton.compile(source, GPUTarget("cuda", int(arch[3:]), 32), options)
@@ -109,11 +118,10 @@ def run_triton(function, arch, grid, *arguments, **settings):
 def with_nvcc(file, arch, *flags):
     """The PTX of a file beside this one."""
     nvcc = find_nvidia_binary_utility("nvcc")
-    target = "sm_90a" if arch == "sm_90" else arch
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "kernels.ptx"
         source = Path(__file__).with_name(file)
-        command = [nvcc, "-ptx", "-lineinfo", f"-arch={target}", *flags, source, "-o", output]
+        command = [nvcc, "-ptx", "-lineinfo", f"-arch={device.target_of(arch)}", *flags, source, "-o", output]
         # nvcc crashes with the AddressSanitizer that `make test-sanitized` preloads.
         subprocess.run(command, env=os.environ | {"LD_PRELOAD": ""}, check=True)
         return output.read_text()

@@ -7,7 +7,7 @@ from sim import device
 # %r0 is the thread and %r1 the program. %d0 points to the data and %r2 to 4 KiB of shared memory;
 # %d1 and %r3 point to the thread's own word of each.
 TEMPLATE = """
-.version 8.5
+.version 8.8
 .target {target}
 .address_size 64
 .file 1 "/kernels/snippet.py"
@@ -25,7 +25,7 @@ TEMPLATE = """
 def ptx_of(body, arch="sm_90"):
     """Line n of `body` is line n of snippet.py."""
     lines = "\n".join(f".loc 1 {n} 0\n{line}" for n, line in enumerate(body.strip().splitlines(), 1))
-    return TEMPLATE.format(target="sm_90a" if arch == "sm_90" else arch, body=lines)
+    return TEMPLATE.format(target=device.target_of(arch), body=lines)
 
 
 def run_snippet(body, threads=64, grid=1, data=None, arch="sm_90", **options):
@@ -34,7 +34,7 @@ def run_snippet(body, threads=64, grid=1, data=None, arch="sm_90", **options):
     return data
 
 
-def evaluate(instruction, result, *sources):
+def evaluate(instruction, result, *sources, arch="sm_90"):
     """Runs `instruction` on each element of the sources. It names them `a`, `b`, ... and the result `d`."""
     sources = [np.ascontiguousarray(each) for each in np.broadcast_arrays(*sources)]
     count = sources[0].size
@@ -49,8 +49,8 @@ def evaluate(instruction, result, *sources):
 
     loads = "\n".join(access(name, "ld.global.b{} {}, [at];") for name in arrays)
     ptx = f"""
-    .version 8.5
-    .target sm_90a
+    .version 8.8
+    .target {device.target_of(arch)}
     .address_size 64
     .visible .entry each({parameters}) {{
       .reg .pred p, q; .reg .b32 i, j, k; .reg .b64 at; {registers}
@@ -60,5 +60,5 @@ def evaluate(instruction, result, *sources):
       {instruction};
       {access("d", "st.global.b{} [at], {};")}
     }}"""
-    device.run(ptx, "each", -(-count // 256), 256, *arrays.values())
+    device.run(ptx, "each", -(-count // 256), 256, *arrays.values(), arch=arch)
     return out

@@ -11,6 +11,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 namespace tegula::sim {
@@ -40,6 +41,7 @@ struct TensorMap {
   uint16_t box[5];
   uint8_t elementStrides[5];
   uint8_t rank, dataType, interleave, swizzle, oobFill;
+  uint8_t atomicity; ///< Of the 128-byte swizzle, as `tensormap.replace` numbers it.
   uint32_t magic;
 };
 static_assert(sizeof(TensorMap) <= 128);
@@ -51,9 +53,12 @@ struct KernelInfo {
   std::string name;
   std::vector<Parameter> parameters;
   uint32_t staticSharedBytes = 0, localBytes = 0, constantBytes = 0;
-  uint32_t maxRegisters = 0;                         ///< From .maxnreg; 0 if absent.
-  uint32_t maxThreads = 0;                           ///< From .maxntid or .reqntid; 0 if absent.
-  std::optional<std::array<uint32_t, 3>> exactBlock; ///< From .reqntid.
+  uint32_t maxRegisters = 0;                           ///< From .maxnreg; 0 if absent.
+  uint32_t maxThreads = 0;                             ///< From .maxntid or .reqntid; 0 if absent.
+  std::optional<std::array<uint32_t, 3>> exactBlock;   ///< From .reqntid.
+  std::optional<std::array<uint32_t, 3>> exactCluster; ///< From .reqnctapercluster.
+  uint32_t maxClusterSize = 0;                         ///< From .maxclusterrank; 0 if absent.
+  bool needsCluster = false;                           ///< From .explicitcluster.
 };
 
 /// The order in which programs, warps and lanes run, where hardware leaves it open.
@@ -62,8 +67,26 @@ struct Schedule {
   uint32_t seed = 0;
 };
 
+/// What a launch did to global memory, kept for a dependent launch that may overlap it.
+struct Traffic {
+  static constexpr unsigned kLineBytes = 64;
+  struct Touch {
+    uint64_t bytes = 0;                      ///< A bit for each.
+    std::shared_ptr<const std::string> last; ///< The kernel and the source line.
+  };
+  struct Line {
+    Touch read, written;
+  };
+  bool wanted = false;
+  std::unordered_map<uint64_t, Line> lines;
+};
+
 struct Launch {
-  std::array<uint32_t, 3> grid, block;
+  std::array<uint32_t, 3> grid, block, cluster{1, 1, 1};
+  bool explicitCluster = false, dependent = false;
+  std::shared_ptr<Traffic> traffic;
+  /// Set if the launch may start before the one ahead of it ends.
+  std::shared_ptr<const Traffic> predecessor;
   uint32_t dynamicSharedBytes = 0;
   std::vector<std::byte> parameters;
   bool cooperative = false;
@@ -71,7 +94,7 @@ struct Launch {
   Schedule schedule;
   int sm = 0; ///< The chip's, which may be later than the code's.
   unsigned multiprocessors = 0;
-  uint64_t residentPrograms = 0; ///< How many fit on the device at once.
+  uint64_t residentClusters = 0; ///< How many fit on the device at once.
 };
 
 /// While it is set, a launch ends early with a fault. A signal handler sets it.
@@ -102,6 +125,11 @@ struct LaunchResult {
 struct LoadError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
+
+/// Whether PTX for a `.target` such as sm_100f, whose suffix is 'a', 'f' or none, runs on `sm`.
+constexpr bool runsOn(int target, char suffix, int sm) {
+  return suffix == 'a' ? target == sm : target <= sm && (suffix != 'f' || target / 10 == sm / 10);
+}
 
 class Module {
 public:

@@ -50,6 +50,7 @@ namespace tegula::sim::driver {
   X(STREAM_CAPTURE_IMPLICIT, 906, "the legacy stream would depend on a capturing stream")          \
   X(CAPTURED_EVENT, 907, "the event was last recorded in a capturing stream")                      \
   X(STREAM_CAPTURE_WRONG_THREAD, 908, "the capture began in another thread")                       \
+  X(INVALID_CLUSTER_SIZE, 912, "the cluster size does not suit the kernel or the device")          \
   X(UNKNOWN, 999, "unknown error")
 // clang-format on
 

@@ -10,7 +10,8 @@ extern "C" {
 Result tegulaSimConfigure(int sm, int devices, uint64_t memoryBytes, int checkGlobalRaces,
                           const char *order) {
   auto configure = [&] {
-    require(Chip::find(sm), "the architecture must be sm_80, sm_89 or sm_90");
+    require(Chip::find(sm),
+            "the architecture must be sm_80, sm_89, sm_90, sm_100, sm_103 or sm_120");
     std::optional<tegula::sim::Schedule> schedule = parseSchedule(&deref(order));
     require(schedule.has_value(), "the order must be forward, reverse, random or random:SEED");
     if (devices < 0 || devices > Machine::kMaxDevices)

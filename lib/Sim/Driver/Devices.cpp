@@ -36,6 +36,7 @@ int attributeOf(int attribute, const Device &device, const Chip &chip) {
   case 97: return chip.maxSharedPerBlock();
   case 106: return chip.blocksPerMultiprocessor;
   case 111: return Chip::kReservedShared;
+  case 120: return chip.sm >= 90;         // CLUSTER_LAUNCH
   case 127: return chip.sm >= 90;         // TENSOR_MAP_ACCESS_SUPPORTED
   case 15:  // GPU_OVERLAP
   case 19:  // CAN_MAP_HOST_MEMORY

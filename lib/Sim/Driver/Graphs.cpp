@@ -22,6 +22,7 @@ Result cuStreamBeginCapture_v2(Handle handle, CaptureMode mode) {
     require(!stream->capture, "the stream is already capturing", ILLEGAL_STATE);
     stream->capture = std::make_shared<Capture>(Graph{}, mode, std::this_thread::get_id(),
                                                 stream->handle, std::vector{stream});
+    stream->lastTraffic.reset();
     machine().captures.push_back(stream->capture);
   });
 }

@@ -46,11 +46,51 @@ int residentBlocks(const Function &function, int threads, size_t dynamicShared) 
                    warpsThatFitRegisters(kernel) / warps, chip.sharedPerMultiprocessor / shared});
 }
 
+/// A cluster lies within one group of multiprocessors. Groups have about 16, in pairs.
+uint64_t residentClusters(int blocksEach, unsigned size) {
+  unsigned group = size <= 2 ? 2 : 16;
+  return uint64_t(blocksEach) * (machine().chip->multiprocessors / group) * (group / size);
+}
+
+unsigned largestCluster(const Function &function) {
+  int sm = machine().chip->sm;
+  unsigned most = sm < 90 ? 1 : function.allowsLargeClusters && sm < 120 ? 16 : 8;
+  return function.info().maxClusterSize ? std::min(most, function.info().maxClusterSize) : most;
+}
+
+std::optional<Sizes> requiredCluster(const Function &function) {
+  return product(function.cluster) ? function.cluster : function.info().exactCluster;
+}
+
+/// The launch's cluster, or else the function's own.
+std::optional<Sizes> chooseCluster(const Function &function, std::optional<Sizes> asked,
+                                   Sizes grid) {
+  std::optional<Sizes> required = requiredCluster(function), cluster = asked ? asked : required;
+  require(cluster || !function.info().needsCluster,
+          "the kernel has .explicitcluster, and the launch names no cluster", INVALID_CLUSTER_SIZE);
+  if (!cluster)
+    return std::nullopt;
+  auto [x, y, z] = *cluster;
+  for (int axis = 0; axis < 3; ++axis)
+    if (!(*cluster)[axis] || grid[axis] % (*cluster)[axis])
+      fail(INVALID_VALUE, "axis %d of the grid is %u, which clusters of %u do not divide", axis,
+           grid[axis], (*cluster)[axis]);
+  if (required && required != cluster)
+    fail(INVALID_CLUSTER_SIZE,
+         "the launch asks for clusters of %u x %u x %u, and the kernel needs %u x %u x %u", x, y, z,
+         (*required)[0], (*required)[1], (*required)[2]);
+  if (product(*cluster) > largestCluster(function))
+    fail(machine().chip->sm < 90 ? NOT_SUPPORTED : INVALID_CLUSTER_SIZE,
+         "the launch asks for %u x %u x %u blocks in a cluster, and the limit is %u", x, y, z,
+         largestCluster(function));
+  return cluster;
+}
+
 void validate(const Function &function, const Launch &launch) {
   const KernelInfo &kernel = function.info();
   const Chip &chip = *machine().chip;
   const LoadedModule &module = *function.module;
-  if (module.targetSm > chip.sm || (module.targetIsExact && module.targetSm != chip.sm))
+  if (!runsOn(module.targetSm, module.targetSuffix, chip.sm))
     fail(NO_BINARY_FOR_GPU, "%s is for sm_%d, but the simulator is now sm_%d", kernel.name.c_str(),
          module.targetSm, chip.sm);
   for (int axis = 0; axis < 3; ++axis) {
@@ -116,12 +156,14 @@ Result codeOf(Fault::Kind kind) {
 }
 
 void record(const KernelInfo &kernel, const Launch &launch, std::string counters) {
-  char shape[192];
-  snprintf(shape, sizeof shape,
-           R"("grid":[%u,%u,%u],"block":[%u,%u,%u],"shared":%u,"cooperative":%s)", launch.grid[0],
-           launch.grid[1], launch.grid[2], launch.block[0], launch.block[1], launch.block[2],
-           kernel.staticSharedBytes + launch.dynamicSharedBytes,
-           launch.cooperative ? "true" : "false");
+  char shape[256];
+  snprintf(
+      shape, sizeof shape,
+      R"("grid":[%u,%u,%u],"block":[%u,%u,%u],"cluster":[%u,%u,%u],"shared":%u,"cooperative":%s,"dependent":%s)",
+      launch.grid[0], launch.grid[1], launch.grid[2], launch.block[0], launch.block[1],
+      launch.block[2], launch.cluster[0], launch.cluster[1], launch.cluster[2],
+      kernel.staticSharedBytes + launch.dynamicSharedBytes, launch.cooperative ? "true" : "false",
+      launch.dependent ? "true" : "false");
   std::ranges::replace(counters, '\n', ' ');
   // A PTX identifier needs no escaping.
   machine().launchRecords += R"({"kernel":")" + kernel.name + "\"," + shape + R"(,"counters":)" +
@@ -147,8 +189,13 @@ void run(const Function &function, const Launch &launch) {
     record(function.info(), launch, std::move(result.counters));
 }
 
+struct Attributes {
+  bool cooperative = false, dependent = false;
+  std::optional<Sizes> cluster = {};
+};
+
 void launch(Handle handle, Sizes grid, Sizes block, unsigned shared, Handle streamHandle,
-            void **values, void **extra, bool cooperative) {
+            void **values, void **extra, const Attributes &attributes) {
   auto function = functionOf(handle);
   auto stream = streamOf(streamHandle);
   require(function->context == stream->context,
@@ -157,19 +204,33 @@ void launch(Handle handle, Sizes grid, Sizes block, unsigned shared, Handle stre
   launch.grid = grid;
   launch.block = block;
   launch.dynamicSharedBytes = shared;
-  launch.cooperative = cooperative;
+  launch.cooperative = attributes.cooperative;
+  launch.dependent = attributes.dependent;
   launch.checkGlobalRaces = machine().checkGlobalRaces;
   launch.schedule = machine().schedule;
   launch.sm = machine().chip->sm;
   launch.multiprocessors = machine().chip->multiprocessors;
   validate(*function, launch);
-  launch.residentPrograms =
-      residentBlocks(*function, product(block), shared) * launch.multiprocessors;
-  if (cooperative && product(grid) > launch.residentPrograms)
+  if (auto cluster = chooseCluster(*function, attributes.cluster, grid)) {
+    launch.cluster = *cluster;
+    launch.explicitCluster = true;
+  }
+  uint64_t size = product(launch.cluster);
+  launch.residentClusters =
+      residentClusters(residentBlocks(*function, product(block), shared), size);
+  if (launch.cooperative && product(grid) > launch.residentClusters * size)
     fail(COOPERATIVE_LAUNCH_TOO_LARGE, "the grid has %lu blocks, and %lu fit at once",
-         product(grid), launch.residentPrograms);
+         product(grid), launch.residentClusters * size);
   launch.parameters = packParameters(function->info(), values, extra);
+  // Work runs late, so the launch ahead has not run yet unless something has waited for it.
+  if (launch.dependent && launch.sm >= 90 && stream->lastTraffic &&
+      (stream->capture || !stream->last->done)) {
+    stream->lastTraffic->wanted = true;
+    launch.predecessor = stream->lastTraffic;
+  }
+  auto traffic = launch.traffic = std::make_shared<Traffic>();
   submit(*stream, [function, launch = std::move(launch)] { run(*function, launch); });
+  stream->lastTraffic = traffic;
 }
 
 /// CUlaunchConfig.
@@ -194,14 +255,33 @@ struct LaunchConfig {
   unsigned attributeCount;
 };
 
-void checkCluster(Sizes cluster, Sizes grid) {
-  for (int axis = 0; axis < 3; ++axis)
-    if (!cluster[axis] || grid[axis] % cluster[axis])
-      fail(INVALID_VALUE, "axis %d of the grid is %u, which clusters of %u do not divide", axis,
-           grid[axis], cluster[axis]);
-  if (product(cluster) != 1)
-    fail(NOT_SUPPORTED, "the simulator has no clusters, and this launch asks for %u x %u x %u",
-         cluster[0], cluster[1], cluster[2]);
+Attributes attributesOf(const LaunchConfig &config) {
+  Attributes attributes;
+  for (unsigned i = 0; i < config.attributeCount; ++i) {
+    auto &[id, value] = (&deref(config.attributes))[i];
+    using enum LaunchConfig::Attribute::Id;
+    switch (id) {
+    case Cooperative:
+      attributes.cooperative = value[0];
+      break;
+    case ClusterDimension:
+      attributes.cluster = {value[0], value[1], value[2]};
+      break;
+    case MayStartEarly:
+      attributes.dependent = value[0];
+      break;
+    // A GPU may ignore these too.
+    case Ignore:
+    case AccessPolicyWindow:
+    case ClusterSchedulingPolicy:
+    case Priority:
+    case SharedMemoryCarveout:
+      break;
+    default:
+      fail(NOT_SUPPORTED, "the simulator does not have the launch attribute %d", int(id));
+    }
+  }
+  return attributes;
 }
 
 } // namespace
@@ -213,7 +293,7 @@ Result cuLaunchKernel(Handle function, unsigned gridX, unsigned gridY, unsigned 
                       Handle stream, void **values, void **extra) {
   return call([&] {
     launch(function, {gridX, gridY, gridZ}, {blockX, blockY, blockZ}, shared, stream, values, extra,
-           false);
+           {});
   });
 }
 
@@ -222,37 +302,15 @@ Result cuLaunchCooperativeKernel(Handle function, unsigned gridX, unsigned gridY
                                  Handle stream, void **values) {
   return call([&] {
     launch(function, {gridX, gridY, gridZ}, {blockX, blockY, blockZ}, shared, stream, values,
-           nullptr, true);
+           nullptr, {.cooperative = true});
   });
 }
 
 Result cuLaunchKernelEx(const LaunchConfig *config, Handle function, void **values, void **extra) {
   return call([&] {
-    bool cooperative = false;
-    for (unsigned i = 0; i < deref(config).attributeCount; ++i) {
-      auto &[id, value] = (&deref(config->attributes))[i];
-      using enum LaunchConfig::Attribute::Id;
-      switch (id) {
-      case Cooperative:
-        cooperative = value[0];
-        break;
-      case ClusterDimension:
-        checkCluster({value[0], value[1], value[2]}, config->grid);
-        break;
-      // A GPU may ignore these too.
-      case Ignore:
-      case AccessPolicyWindow:
-      case ClusterSchedulingPolicy:
-      case MayStartEarly:
-      case Priority:
-      case SharedMemoryCarveout:
-        break;
-      default:
-        fail(NOT_SUPPORTED, "the simulator does not have the launch attribute %d", int(id));
-      }
-    }
+    Attributes attributes = attributesOf(deref(config));
     launch(function, config->grid, config->block, config->shared, config->stream, values, extra,
-           cooperative);
+           attributes);
   });
 }
 
@@ -261,11 +319,22 @@ Result cuFuncGetAttribute(int *value, int attribute, Handle handle) {
   return call([&] {
     const Function &function = *functionOf(handle);
     const KernelInfo &kernel = function.info();
-    const int values[] = {maxThreadsOf(kernel),      int(kernel.staticSharedBytes),
-                          int(kernel.constantBytes), int(kernel.localBytes),
-                          registersOf(kernel),       function.module->targetSm,
-                          machine().chip->sm,        0,
-                          function.maxDynamicShared, function.carveout};
+    auto [x, y, z] = requiredCluster(function).value_or(Sizes{});
+    const int values[] = {maxThreadsOf(kernel),
+                          int(kernel.staticSharedBytes),
+                          int(kernel.constantBytes),
+                          int(kernel.localBytes),
+                          registersOf(kernel),
+                          function.module->targetSm,
+                          machine().chip->sm,
+                          0,
+                          function.maxDynamicShared,
+                          function.carveout,
+                          kernel.needsCluster,
+                          int(x),
+                          int(y),
+                          int(z),
+                          function.allowsLargeClusters};
     require(attribute >= 0 && attribute < 16, "unknown function attribute");
     deref(value) = attribute < int(std::size(values)) ? values[attribute] : 0;
   });
@@ -279,8 +348,15 @@ Result cuFuncSetAttribute(Handle handle, int attribute, int value) {
       if (value < 0 || value > room)
         fail(INVALID_VALUE, "dynamic shared memory must be from 0 to %d bytes", room);
       function.maxDynamicShared = value;
-    } else {
-      require(attribute == 9, "the attribute is read-only, or is about clusters");
+    } else if (attribute >= 11 && attribute <= 13) {
+      require(!function.info().exactCluster, "the kernel has its own .reqnctapercluster",
+              NOT_PERMITTED);
+      require(value >= 0 && value <= 16, "a cluster has at most 16 blocks");
+      function.cluster[attribute - 11] = value;
+    } else if (attribute == 14) {
+      function.allowsLargeClusters = value;
+    } else if (attribute != 15) {
+      require(attribute == 9, "the attribute is read-only");
       require(value >= -1 && value <= 100, "the carve-out must be a percentage, or -1");
       function.carveout = value;
     }
@@ -304,6 +380,27 @@ Result cuFuncGetParamInfo(Handle function, size_t index, size_t *offset, size_t 
 Result cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, Handle function, int threads,
                                                    size_t shared) {
   return call([&] { deref(blocks) = residentBlocks(*functionOf(function), threads, shared); });
+}
+
+Result cuOccupancyMaxActiveClusters(int *clusters, Handle handle, const LaunchConfig *config) {
+  return call([&] {
+    const Function &function = *functionOf(handle);
+    Attributes attributes = attributesOf(deref(config));
+    auto cluster = chooseCluster(function, attributes.cluster, config->grid);
+    require(cluster.has_value(), "neither the kernel nor the configuration names a cluster",
+            INVALID_CLUSTER_SIZE);
+    deref(clusters) = residentClusters(
+        residentBlocks(function, product(config->block), config->shared), product(*cluster));
+  });
+}
+
+Result cuOccupancyMaxPotentialClusterSize(int *size, Handle handle, const LaunchConfig *config) {
+  return call([&] {
+    const Function &function = *functionOf(handle);
+    std::optional<Sizes> required = requiredCluster(function);
+    bool fits = residentBlocks(function, product(deref(config).block), config->shared);
+    deref(size) = !fits ? 0 : required ? product(*required) : largestCluster(function);
+  });
 }
 
 Result cuOccupancyMaxPotentialBlockSize(int *gridSize, int *blockSize, Handle handle,

@@ -19,6 +19,12 @@ constexpr Chip kChips[] = {
      24ull << 30},
     {"Tegula simulated H100", 90, 132, 2048, 32, 228 << 10, 50 << 20, 1980000, 2619000, 5120, 2,
      80ull << 30},
+    {"Tegula simulated B200", 100, 148, 2048, 32, 228 << 10, 126 << 20, 1965000, 3996000, 7680, 2,
+     180ull << 30},
+    {"Tegula simulated B300", 103, 148, 2048, 32, 228 << 10, 126 << 20, 2032000, 3996000, 7680, 64,
+     268ull << 30},
+    {"Tegula simulated RTX 5090", 120, 170, 1536, 24, 100 << 10, 96 << 20, 2407000, 14001000, 512,
+     64, 32ull << 30},
 };
 
 std::string_view setting(const char *name) {
@@ -65,7 +71,8 @@ Machine::Machine() : chip(Chip::find(90)) {
     if (target == "sim:sm_" + std::to_string(each.sm))
       chip = &each;
   if (target.starts_with("sim") && target != "sim:sm_" + std::to_string(chip->sm))
-    badSetting = "TEGULA_TARGET must be sim:sm_80, sim:sm_89 or sim:sm_90";
+    badSetting = "TEGULA_TARGET must be sim:sm_80, sim:sm_89, sim:sm_90, sim:sm_100, sim:sm_103 or "
+                 "sim:sm_120";
   if (std::string_view order = setting("TEGULA_SIM_ORDER"); auto parsed = parseSchedule(order))
     schedule = *parsed;
   else if (!order.empty())

@@ -82,7 +82,7 @@ struct LoadedModule {
   ContextMemory memory;
   std::unique_ptr<Module> code;
   int targetSm = 0;
-  bool targetIsExact = false; ///< As for sm_90a, which no later GPU runs.
+  char targetSuffix = 0; ///< As in sm_90a, which no later GPU runs.
   std::map<std::string, Handle> functions;
 };
 
@@ -92,6 +92,8 @@ struct Function {
   size_t index;
   int maxDynamicShared;
   int carveout = -1;
+  std::array<uint32_t, 3> cluster{}; ///< What cuFuncSetAttribute requires.
+  bool allowsLargeClusters = false;
 
   const KernelInfo &info() const { return module->code->kernels()[index]; }
 };

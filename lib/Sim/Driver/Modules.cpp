@@ -52,7 +52,8 @@ void noteTarget(LoadedModule &module, const std::string &source) {
   if (at != source.npos &&
       sscanf(source.substr(at, 64).c_str(), " .target sm_%3d%c", &sm, &suffix)) {
     module.targetSm = std::max(module.targetSm, sm);
-    module.targetIsExact |= suffix == 'a';
+    if (suffix == 'a' || (suffix == 'f' && !module.targetSuffix))
+      module.targetSuffix = suffix;
   }
 }
 

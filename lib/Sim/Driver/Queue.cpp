@@ -48,6 +48,7 @@ std::shared_ptr<Stream> streamOf(Handle handle) {
 }
 
 std::shared_ptr<Work> submit(Stream &stream, Action action, std::shared_ptr<Work> prerequisite) {
+  stream.lastTraffic.reset();
   if (stream.capture) {
     record(stream, {std::move(action), false});
     return nullptr;
@@ -71,6 +72,7 @@ std::shared_ptr<Work> submit(Stream &stream, Action action, std::shared_ptr<Work
 }
 
 void submitToHost(Stream &stream, Action action) {
+  stream.lastTraffic.reset();
   if (stream.capture)
     return record(stream, {std::move(action), true});
   complete(*submit(stream, nullptr));
@@ -155,6 +157,7 @@ void endCapture(Capture &capture) {
   for (auto &stream : std::exchange(capture.streams, {})) {
     stream->capture.reset();
     stream->progress.clear();
+    stream->lastTraffic.reset();
   }
   std::erase_if(machine().captures, [&](auto &each) { return each.get() == &capture; });
 }

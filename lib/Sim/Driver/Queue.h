@@ -4,6 +4,7 @@
 // other work than it depends on. A missing synchronisation then gives a wrong result every time.
 
 #include "Errors.h"
+#include "tegula/Sim/Engine.h"
 
 #include <functional>
 #include <map>
@@ -54,6 +55,7 @@ struct Stream {
   bool blocking = true; ///< Whether it synchronises with the legacy stream.
   int priority = 0;
   std::shared_ptr<Work> last;
+  std::shared_ptr<Traffic> lastTraffic; ///< If the last thing submitted was a launch.
   std::shared_ptr<Capture> capture;
   Progress progress;
 };

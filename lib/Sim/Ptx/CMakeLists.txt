@@ -1,7 +1,9 @@
 add_library(TegulaSimPtx STATIC
+  Cluster.cpp
   Contraction.cpp
   Counters.cpp
   Decoder.cpp
+  Dependents.cpp
   Functions.cpp
   Hazards.cpp
   Knowledge.cpp
@@ -29,8 +31,12 @@ add_library(TegulaSimPtx STATIC
   Instructions/Matrix.cpp
   Instructions/Mbarrier.cpp
   Instructions/Move.cpp
+  Instructions/Peers.cpp
+  Instructions/SharedMatrix.cpp
   Instructions/TensorCore.cpp
   Instructions/TensorMap.cpp
+  Instructions/TensorMemory.cpp
+  Instructions/TensorProduct.cpp
   Instructions/Wgmma.cpp)
 target_include_directories(TegulaSimPtx PRIVATE .)
 # Registers are read as whatever type an instruction names, and every rounding is spelled out.

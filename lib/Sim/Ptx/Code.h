@@ -38,7 +38,9 @@ enum SpecialRow : uint32_t {
   kTid = 0, kNtid = 3, kCtaid = 6, kNctaid = 9, kLaneId = 12, kWarpId, kLaneMaskEq, kLaneMaskLt,
   kLaneMaskLe, kLaneMaskGt, kLaneMaskGe, kSmId, kSmCount, kDynamicSharedSize, kTotalSharedSize,
   kWorkspaceHigh, kWorkspaceLow, kDynamicShared, kDynamicSharedWide,
-  kSink = kDynamicSharedWide + 2, kSpecialRows = kSink + 2
+  kOwnShared = kDynamicSharedWide + 2, kOwnSharedWide, kClusterId = kOwnSharedWide + 2,
+  kClusterCount = kClusterId + 3, kIdInCluster = kClusterCount + 3, kClusterShape = kIdInCluster + 3,
+  kRank = kClusterShape + 3, kRanks, kExplicitCluster, kSink, kSpecialRows = kSink + 2
 };
 // clang-format on
 
@@ -50,7 +52,7 @@ struct Operand {
   bool written = false;
 };
 
-enum class Space : uint8_t { Generic, Global, Shared, Local, Param, Const };
+enum class Space : uint8_t { Generic, Global, Shared, Local, Param, Const, Tensor };
 
 /// Where the other state spaces lie among generic addresses: far from any real pointer.
 constexpr uint64_t windowOf(Space space) {
@@ -60,6 +62,11 @@ constexpr uint64_t windowOf(Space space) {
 
 /// The first kilobyte of shared memory is the system's, as on hardware.
 constexpr uint32_t kSharedBase = 1024;
+
+/// As on hardware, the top byte of a shared address is its program's rank in the cluster.
+constexpr unsigned rankOf(uint64_t shared) { return uint32_t(shared) >> 24; }
+constexpr uint32_t offsetOf(uint64_t shared) { return shared & 0xffffff; }
+constexpr uint32_t inRank(uint64_t shared, unsigned rank) { return rank << 24 | offsetOf(shared); }
 
 /// What an instruction needs from the warp's control flow.
 enum class Flow : uint8_t {
@@ -77,13 +84,13 @@ enum class Flow : uint8_t {
 enum class Class : uint8_t {
   Integer, Float, Special, Convert, Move, Control, Shuffle, Barrier, Fence, GlobalLoad, GlobalStore,
   SharedLoad, SharedStore, Local, Parameter, Generic, Atomic, Ldmatrix, Stmatrix, Mma, Wgmma,
-  AsyncCopy, Tma, Mbarrier, Wait, Count
+  AsyncCopy, Tma, Mbarrier, Wait, Tcgen05, TensorMemory, Count
 };
 // clang-format on
 
 enum class Order : uint8_t { Weak, Volatile, Relaxed, Acquire, Release, AcquireRelease };
-/// The threads that an access is atomic among. A cluster is one program, and the host is idle.
-enum class Scope : uint8_t { Thread, Program, Device };
+/// The threads that an access is atomic among. The host is idle.
+enum class Scope : uint8_t { Thread, Program, Cluster, Device };
 
 enum class Proxy : uint8_t {
   Generic,
@@ -117,8 +124,11 @@ struct Instruction {
   Rounding rounding = Rounding::NearestEven;
   Contraction contraction = Contraction::None;
   bool flush = false, saturate = false, finite = false, relu = false;
+  bool ofMagnitudes = false, keepsNan = false;
   bool copies = false;        ///< A plain move between registers.
   bool meetsAnywhere = false; ///< Lanes may wait for each other at different instructions.
+  bool reachesPeers = false;  ///< Its shared addresses may be of other programs in the cluster.
+  bool byPair = false;        ///< cta_group::2.
   uint32_t mode = 0, count = 0, target = 0;
   Handler inner = nullptr;
   LaneLoop perLane = nullptr;

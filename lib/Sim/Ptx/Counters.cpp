@@ -9,7 +9,8 @@ namespace {
 constexpr const char *kClassNames[] = {
   "integer", "float", "special", "convert", "move", "control", "shuffle", "barrier", "fence",
   "global_load", "global_store", "shared_load", "shared_store", "local", "parameter", "generic",
-  "atomic", "ldmatrix", "stmatrix", "mma", "wgmma", "cp_async", "tma", "mbarrier", "wait"};
+  "atomic", "ldmatrix", "stmatrix", "mma", "wgmma", "cp_async", "tma", "mbarrier", "wait",
+  "tcgen05", "tensor_memory"};
 // clang-format on
 static_assert(std::size(kClassNames) == size_t(Class::Count));
 

@@ -6,10 +6,10 @@ namespace {
 const Opcodes &opcodes() {
   static const Opcodes table = [] {
     Opcodes all;
-    for (auto add :
-         {addAccessOpcodes, addCollectiveOpcodes, addControlOpcodes, addConvertOpcodes,
-          addCopyOpcodes, addFenceOpcodes, addFloatOpcodes, addIntegerOpcodes, addMatrixOpcodes,
-          addMbarrierOpcodes, addMoveOpcodes, addTensorMapOpcodes, addWgmmaOpcodes})
+    for (auto add : {addAccessOpcodes, addClusterOpcodes, addCollectiveOpcodes, addControlOpcodes,
+                     addConvertOpcodes, addCopyOpcodes, addFenceOpcodes, addFloatOpcodes,
+                     addIntegerOpcodes, addMatrixOpcodes, addMbarrierOpcodes, addMoveOpcodes,
+                     addTensorMapOpcodes, addTensorMemoryOpcodes, addWgmmaOpcodes})
       add(all);
     return all;
   }();
@@ -52,15 +52,20 @@ void Decoder::check(bool condition, const char *reason) const {
 }
 
 void Decoder::require(int sm) const {
-  int target = linker.sources[function.source].target;
-  if (target < sm)
-    fail(formatted("this instruction needs sm_%d, and the target is sm_%d", sm, target));
+  if (origin().target < sm)
+    fail(formatted("this instruction needs sm_%d, and the target is sm_%d", sm, origin().target));
 }
 
-void Decoder::requireHopper() const {
-  const Source &source = linker.sources[function.source];
-  if (source.target != 90 || !source.specific)
-    fail(formatted("this instruction needs sm_90a, and the target is sm_%d", source.target));
+void Decoder::requireFamily(std::initializer_list<int> families) const {
+  std::string wanted;
+  for (int family : families) {
+    if (origin().suffix && origin().target / 10 == family / 10)
+      return;
+    wanted +=
+        formatted("%ssm_%d%c", wanted.empty() ? "" : " or ", family, family == 90 ? 'a' : 'f');
+  }
+  fail(formatted("this instruction needs %s, and the target is sm_%d%.1s", wanted.c_str(),
+                 origin().target, &origin().suffix));
 }
 
 bool Decoder::take(std::string_view modifier) {
@@ -123,8 +128,13 @@ Space Decoder::takeSpace() {
   using enum Space;
   constexpr Space spaces[] = {Generic, Global, Shared, Shared, Shared,
                               Local,   Param,  Param,  Param,  Const};
-  return spaces[1 + choose({"global", "shared", "shared::cta", "shared::cluster", "local", "param",
-                            "param::entry", "param::func", "const"})];
+  int chosen = choose({"global", "shared", "shared::cta", "shared::cluster", "local", "param",
+                       "param::entry", "param::func", "const"});
+  if (chosen == 3) {
+    require(90);
+    current->reachesPeers = true;
+  }
+  return spaces[1 + chosen];
 }
 
 void Decoder::takeOrder(Order otherwise) {
@@ -134,7 +144,7 @@ void Decoder::takeOrder(Order otherwise) {
   if (scope == 0)
     require(90);
   if (current->order != Order::Weak)
-    current->scope = scope == 0 || scope == 1 ? Scope::Program : Scope::Device;
+    current->scope = scope == 0 ? Scope::Cluster : scope == 1 ? Scope::Program : Scope::Device;
 }
 
 bool Decoder::takeRounding() {
@@ -146,6 +156,8 @@ bool Decoder::takeRounding() {
 bool Decoder::takeCacheHints() {
   choose({"L1::evict_normal", "L1::evict_unchanged", "L1::evict_first", "L1::evict_last",
           "L1::no_allocate"});
+  if (choose({"L2::evict_normal", "L2::evict_first", "L2::evict_last"}) >= 0)
+    require(100);
   choose({"L2::64B", "L2::128B", "L2::256B"});
   return take("L2::cache_hint");
 }
@@ -234,14 +246,25 @@ void Decoder::addSource(const Argument &argument, Type type, bool mayBeWider) {
     checkWidth(argument, type, mayBeWider);
     return current->operands.push_back(argument.operand);
   }
+  check(!addBase(argument, type), "the simulator lacks the address of shared memory here");
+}
+
+uint64_t Decoder::addBase(const Argument &argument, Type type) {
+  if (argument.kind != Argument::Symbol) {
+    addSource(argument, type);
+    return 0;
+  }
   const Variable &variable = argument.variable;
   bool wide = bytesOf(type) == 8;
   check(wide || (bytesOf(type) == 4 && windowOf(variable.space)), "an address does not fit here");
-  if (!variable.dynamic)
-    return addConstant(variable.address + argument.literal.bits, type);
-  check(!argument.literal.bits, "the simulator lacks offsets from extern shared memory here");
-  current->operands.push_back(
-      {wide ? kDynamicSharedWide : kDynamicShared, Bank::Special, uint8_t(bytesOf(type))});
+  if (variable.space != Space::Shared) {
+    addConstant(variable.address + argument.literal.bits, type);
+    return 0;
+  }
+  uint32_t row = variable.dynamic ? (wide ? kDynamicSharedWide : kDynamicShared)
+                                  : (wide ? kOwnSharedWide : kOwnShared);
+  current->operands.push_back({row, Bank::Special, uint8_t(bytesOf(type))});
+  return (variable.dynamic ? 0 : variable.address) + argument.literal.bits;
 }
 
 Space Decoder::addAddress(const Argument &argument, Space space) {
@@ -259,7 +282,7 @@ Space Decoder::addAddress(const Argument &argument, Space space) {
     space = Space::Local;
   }
   bool narrow = base.kind == Argument::Register && base.operand.bytes == 4 && windowOf(space);
-  addSource(base, narrow ? Type::U32 : Type::U64);
+  offset += addBase(base, narrow ? Type::U32 : Type::U64);
   addConstant(offset, Type::U64);
   return space;
 }

@@ -34,7 +34,9 @@ public:
   [[noreturn]] void fail(const std::string &reason) const;
   void check(bool condition, const char *reason) const;
   void require(int sm) const;
-  void requireHopper() const;
+  /// Asks for an `a` or `f` target of one of these families, such as 100 for sm_103a.
+  void requireFamily(std::initializer_list<int> families) const;
+  const Source &origin() const { return linker.sources[function.source]; }
 
   bool take(std::string_view modifier);
   void expect(std::string_view modifier);
@@ -69,6 +71,8 @@ public:
 
   void addResult(const Argument &argument, Type type, bool mayBeWider = false);
   void addSource(const Argument &argument, Type type, bool mayBeWider = false);
+  /// Adds an operand for an address, and gives the constant that must be added to it.
+  uint64_t addBase(const Argument &argument, Type type);
   Space addAddress(const Argument &argument, Space space);
   void addConstant(uint64_t value, Type type);
   void addSink();
@@ -91,6 +95,7 @@ private:
 
 using Opcodes = std::unordered_map<std::string_view, void (*)(Decoder &)>;
 void addAccessOpcodes(Opcodes &opcodes);
+void addClusterOpcodes(Opcodes &opcodes);
 void addCollectiveOpcodes(Opcodes &opcodes);
 void addControlOpcodes(Opcodes &opcodes);
 void addConvertOpcodes(Opcodes &opcodes);
@@ -102,10 +107,16 @@ void addMatrixOpcodes(Opcodes &opcodes);
 void addMbarrierOpcodes(Opcodes &opcodes);
 void addMoveOpcodes(Opcodes &opcodes);
 void addTensorMapOpcodes(Opcodes &opcodes);
+void addTensorMemoryOpcodes(Opcodes &opcodes);
 void addWgmmaOpcodes(Opcodes &opcodes);
 
 /// For the opcodes that integers and floats share, such as add.
 void decodeFloatArithmetic(Decoder &decoder);
+
+/// st.async and red.async, once .async is taken.
+void decodeAsyncStore(Decoder &decoder);
+/// barrier.cluster, once .cluster is taken.
+void decodeClusterBarrier(Decoder &decoder);
 
 /// Fuses products into sums, in a decoded function that starts at the instruction `entry`.
 void contract(std::span<Instruction> function, uint32_t entry);

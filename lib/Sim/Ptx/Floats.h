@@ -26,6 +26,14 @@ inline float e4m3ToFloat(uint32_t bits) {
   return (bits & 0x7f) == 0x7f ? NAN : 256 * halfToFloat((bits & 0x80) << 8 | (bits & 0x7f) << 7);
 }
 
+/// The 4- and 6-bit formats, which have no infinity and no NaN.
+template <int Exponent, int Fraction> float tinyToFloat(uint32_t bits) {
+  constexpr float kScale = 0x1p127f / (1 << ((1 << (Exponent - 1)) - 1));
+  constexpr int kMagnitude = Exponent + Fraction;
+  return kScale *
+         asFloat((bits & lowBits(kMagnitude)) << (23 - Fraction) | bits >> kMagnitude << 31);
+}
+
 inline double decodeFloat(uint64_t bits, Type type) {
   switch (type) {
   case Type::F16:
@@ -36,6 +44,16 @@ inline double decodeFloat(uint64_t bits, Type type) {
     return e4m3ToFloat(bits);
   case Type::E5M2:
     return halfToFloat(bits << 8);
+  case Type::E2M1:
+    return tinyToFloat<2, 1>(bits);
+  case Type::E2M3:
+    return tinyToFloat<2, 3>(bits);
+  case Type::E3M2:
+    return tinyToFloat<3, 2>(bits);
+  case Type::UE4M3:
+    return e4m3ToFloat(bits & 0x7f);
+  case Type::UE8M0:
+    return uint8_t(bits) == 0xff ? NAN : asDouble((uint8_t(bits) + uint64_t(1023 - 127)) << 52);
   case Type::F64:
     return asDouble(bits);
   default:
@@ -47,8 +65,11 @@ inline double decodeFloat(uint64_t bits, Type type) {
 template <int Exponent, int Fraction>
 uint32_t roundToFormat(double value, Rounding rounding, bool saturate) {
   constexpr uint32_t kNan = lowBits(Exponent + Fraction);
-  // e4m3 has no infinity: its last exponent holds numbers, and one NaN.
-  constexpr uint32_t kOverflow = Exponent == 4 ? kNan : lowBits(Exponent) << Fraction;
+  // e4m3 has no infinity: its last exponent holds numbers, and one NaN. Narrower formats have
+  // neither, and NaN becomes their largest number.
+  constexpr uint32_t kOverflow = Exponent < 4    ? kNan + 1
+                                 : Exponent == 4 ? kNan
+                                                 : lowBits(Exponent) << Fraction;
   constexpr int kLeast = 2 - (1 << (Exponent - 1));
   if (value != value)
     return kNan;
@@ -68,6 +89,13 @@ uint32_t roundToFormat(double value, Rounding rounding, bool saturate) {
   return result | uint32_t(negative) << (Exponent + Fraction);
 }
 
+/// ue8m0 holds the powers of two from 2^-127, with no sign, and a NaN.
+inline uint32_t roundToPower(double value, Rounding rounding, bool saturate) {
+  uint64_t bits = std::bit_cast<uint64_t>(std::abs(value));
+  int biased = int(bits >> 52) - 1023 + 127 + (rounding == Rounding::Up && bits & lowBits(52));
+  return std::clamp(biased, 0, saturate && value == value ? 0xfe : 0xff);
+}
+
 inline uint64_t encodeFloat(double value, Type type, Rounding rounding = Rounding::NearestEven,
                             bool saturate = false) {
   switch (type) {
@@ -81,6 +109,14 @@ inline uint64_t encodeFloat(double value, Type type, Rounding rounding = Roundin
     return roundToFormat<4, 3>(value, rounding, saturate);
   case Type::E5M2:
     return roundToFormat<5, 2>(value, rounding, saturate);
+  case Type::E2M1:
+    return roundToFormat<2, 1>(value, rounding, true);
+  case Type::E2M3:
+    return roundToFormat<2, 3>(value, rounding, true);
+  case Type::E3M2:
+    return roundToFormat<3, 2>(value, rounding, true);
+  case Type::UE8M0:
+    return roundToPower(value, rounding, saturate);
   case Type::F64:
     return std::bit_cast<uint64_t>(value);
   default:

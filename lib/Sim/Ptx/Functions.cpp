@@ -37,14 +37,22 @@ std::optional<uint32_t> specialRow(std::string_view name) {
       {"%lanemask_ge", kLaneMaskGe},
       {"%envreg1", kWorkspaceHigh},
       {"%envreg2", kWorkspaceLow},
+      {"%cluster_ctarank", kRank},
+      {"%cluster_nctarank", kRanks},
+      {"%is_explicit_cluster", kExplicitCluster},
       {"%smid", kSmId},
       {"%nsmid", kSmCount},
       {"%dynamic_smem_size", kDynamicSharedSize},
       {"%total_smem_size", kTotalSharedSize}};
-  // Every cluster is one program.
   static const std::unordered_map<std::string_view, uint32_t> vectors = {
-      {"%tid.", kTid},       {"%ntid.", kNtid},       {"%ctaid.", kCtaid},
-      {"%nctaid.", kNctaid}, {"%clusterid.", kCtaid}, {"%nclusterid.", kNctaid}};
+      {"%tid.", kTid},
+      {"%ntid.", kNtid},
+      {"%ctaid.", kCtaid},
+      {"%nctaid.", kNctaid},
+      {"%clusterid.", kClusterId},
+      {"%nclusterid.", kClusterCount},
+      {"%cluster_ctaid.", kIdInCluster},
+      {"%cluster_nctaid.", kClusterShape}};
   if (auto found = scalars.find(name); found != scalars.end())
     return found->second;
   auto found = vectors.find(name.substr(0, name.size() - 1));
@@ -54,10 +62,6 @@ std::optional<uint32_t> specialRow(std::string_view name) {
 }
 
 std::optional<uint32_t> specialConstant(std::string_view name) {
-  if (name == "%cluster_ctarank" || name.starts_with("%cluster_ctaid."))
-    return 0;
-  if (name == "%cluster_nctarank" || name.starts_with("%cluster_nctaid."))
-    return 1;
   if (name == "%nwarpid")
     return 64;
   if (name == "WARP_SZ")
@@ -353,7 +357,7 @@ private:
       argument.variable = *variable;
     } else if (auto row = specialRow(name)) {
       argument.kind = Argument::Register;
-      argument.operand = {*row, Bank::Special, 4};
+      argument.operand = {*row, Bank::Special, uint8_t(*row == kExplicitCluster ? 0 : 4)};
       if (name.starts_with("%envreg") && !code.workspace.host)
         code.workspace = linker.memory.allocate(8);
     } else if (auto value = specialConstant(name)) {

@@ -9,18 +9,20 @@ Mask laneBit(const Stamp &stamp) { return 1u << stamp.actor % kLanes; }
 
 /// The manual's "morally strong": each is atomic in a scope that holds the other.
 bool areAtomicTogether(const Stamp &a, const Stamp &b) {
-  Scope needed = a.program == b.program ? Scope::Program : Scope::Device;
+  Scope needed = a.sharesProgramWith(b)   ? Scope::Program
+                 : a.cluster == b.cluster ? Scope::Cluster
+                                          : Scope::Device;
   return a.scope >= needed && b.scope >= needed;
 }
 
 /// Whether two unordered stores of one value are meant: the threads that hold copies of a value all
 /// store it by one instruction, and programs may overlap. Any other match is luck.
 bool mayStoreAlike(const Stamp &a, const Stamp &b) {
-  return a.writes && !a.isStrong() && (a.program != b.program || a.instruction == b.instruction);
+  return a.writes && !a.isStrong() && (!a.sharesProgramWith(b) || a.instruction == b.instruction);
 }
 
 bool isPendingCopyOf(const Stamp &earlier, const Accessor &by) {
-  return earlier.clock == Stamp::kPending && earlier.program == by.stamp.program &&
+  return earlier.clock == Stamp::kPending && earlier.cluster == by.stamp.cluster &&
          agentOf(earlier.actor) == agentOf(by.thread);
 }
 
@@ -29,8 +31,8 @@ bool isPendingCopyOf(const Stamp &earlier, const Accessor &by) {
 bool Accessor::searchFor(const Stamp &earlier, View view) const {
   auto has = [&](const Knowledge *knowledge, unsigned actor) {
     const Frontier &frontier = (*knowledge)[view];
-    return (earlier.program == stamp.program && earlier.clock <= frontier.of(agentOf(actor))) ||
-           history->includes(frontier.event, earlier.program, actor, earlier.clock);
+    return (earlier.cluster == stamp.cluster && earlier.clock <= frontier.of(agentOf(actor))) ||
+           history->includes(frontier.event, earlier.cluster, actor, earlier.clock);
   };
   for (unsigned i = 0; i < (earlier.byGroup ? kGroupWarps : 1); ++i) {
     unsigned actor = earlier.actor + i;
@@ -127,14 +129,14 @@ Shadow::List Shadow::copyOf(List list) {
   return list;
 }
 
-/// Adds an access, and drops those of its program that it makes redundant.
+/// Adds an access, and drops those of its cluster that it makes redundant.
 inline void Shadow::note(List &list, const Accessor &by) {
   const Stamp &now = by.stamp;
   bool weakRead = !now.writes && !now.isStrong();
-  // After a program that nobody can follow, every write is a race, whoever else reads.
-  if (!shared && weakRead && list && by.history->isIsolated(accesses[list].stamp.program))
+  // After a cluster that nobody can follow, every write is a race, whoever else reads.
+  if (!shared && weakRead && list && by.history->isIsolated(accesses[list].stamp.cluster))
     return;
-  for (List *link = &list; *link && accesses[*link].stamp.program == now.program;) {
+  for (List *link = &list; *link && accesses[*link].stamp.cluster == now.cluster;) {
     Access &access = accesses[*link];
     const Stamp &then = access.stamp;
     if (then.writes == now.writes && then.proxy == now.proxy && then.scope == now.scope) {
@@ -230,6 +232,13 @@ inline Shadow::Finding Shadow::readCell(const Accessor &by, Cell &cell) {
     if (lacksFence(by, *source))
       return Conflict{Hazard::NoProxyFence, *source};
   }
+  if (cell.write.proxy == Proxy::Neither && by.stamp.proxy == Proxy::Generic) {
+    // Triton lets TMA overwrite the address that tcgen05.alloc gave, with no fence since it was
+    // read.
+    Accessor exempt = by;
+    exempt.stamp.proxy = Proxy::Neither;
+    return readCell(exempt, cell);
+  }
   note(by.stamp.isStrong() ? cell.watches : cell.weak, by);
   return std::nullopt;
 }
@@ -240,7 +249,7 @@ inline Shadow::Finding Shadow::writeCell(const Accessor &by, Cell &cell, bool un
   };
   Finding found;
   // A store that changes nothing needs no search for the other program's.
-  if (cell.write.clock && ((cell.write.program != by.stamp.program && isHarmless(cell.write)) ||
+  if (cell.write.clock && ((cell.write.cluster != by.stamp.cluster && isHarmless(cell.write)) ||
                            !by.follows(cell.write)))
     found = Conflict{Hazard::Unordered, cell.write};
   else if (cell.write.clock && lacksFence(by, cell.write))

@@ -17,14 +17,18 @@ struct Stamp {
   static constexpr uint32_t kPending = ~0u;
 
   uint32_t clock = 0; ///< 0 if there was no access.
-  uint32_t program = 0;
+  uint32_t cluster = 0;
   uint32_t instruction = 0;
   uint16_t actor = 0;
   Proxy proxy = Proxy::Generic;
   Scope scope : 2 = Scope::Thread; ///< Wider if it is atomic or volatile.
   bool writes : 1 = false;
   bool byGroup : 1 = false; ///< A wgmma: it lasts until four actors from `actor` on are done.
+  uint8_t rank : 4 = 0;
 
+  bool sharesProgramWith(const Stamp &other) const {
+    return cluster == other.cluster && rank == other.rank;
+  }
   bool isStrong() const { return scope != Scope::Thread; }
 };
 
@@ -44,17 +48,19 @@ struct Accessor {
   }
   /// By the vector clock alone, which speaks for all the lanes of a warp.
   bool plainlyFollows(const Stamp &earlier, View view = kOrdered) const {
-    if (earlier.program != stamp.program)
+    if (earlier.cluster != stamp.cluster)
       return !earlier.clock;
     const Frontier &frontier = (*knows)[view];
-    unsigned agent = agentOf(earlier.actor);
-    uint32_t reached = frontier.of(agent);
+    uint32_t reached = frontier.of(agentOf(earlier.actor));
     for (unsigned i = 1; earlier.byGroup && i < kGroupWarps; ++i)
-      reached = std::min(reached, frontier.of(agent + i));
+      reached = std::min(reached, frontier.of(agentOf(earlier.actor + i)));
     return earlier.clock <= reached;
   }
+  bool follows(Milestone milestone) const {
+    return follows(Stamp{1, stamp.cluster, 0, uint16_t(milestone)});
+  }
   bool isOwn(const Stamp &earlier) const {
-    return earlier.program == stamp.program && earlier.actor == thread &&
+    return earlier.cluster == stamp.cluster && earlier.actor == thread &&
            earlier.clock != Stamp::kPending;
   }
 

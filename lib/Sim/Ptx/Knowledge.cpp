@@ -3,7 +3,7 @@
 namespace tegula::sim {
 namespace {
 
-constexpr uint64_t keyOf(uint32_t program, unsigned who) { return uint64_t(program) << 32 | who; }
+constexpr uint64_t keyOf(uint32_t cluster, unsigned who) { return uint64_t(cluster) << 32 | who; }
 
 } // namespace
 
@@ -12,12 +12,12 @@ History::Event History::add(Node node) {
   return nodes.size() - 1;
 }
 
-History::Event History::addThread(Event before, uint32_t program, unsigned thread, uint32_t clock) {
-  return add({before, 0, program, thread, clock});
+History::Event History::addThread(Event before, uint32_t cluster, unsigned thread, uint32_t clock) {
+  return add({before, 0, cluster, thread, clock});
 }
 
-History::Event History::addAgent(Event before, uint32_t program, unsigned agent, uint32_t clock) {
-  return add({before, 0, program, kMostThreads + agent, clock});
+History::Event History::addAgent(Event before, uint32_t cluster, unsigned agent, uint32_t clock) {
+  return add({before, 0, cluster, kFirstAsyncActor + agent, clock});
 }
 
 History::Event History::joinDistinct(Event a, Event b) {
@@ -43,12 +43,12 @@ History::Search &History::searchFrom(Event root) {
   return search;
 }
 
-bool History::includes(Event event, uint32_t program, unsigned actor, uint32_t clock) {
-  if (!event || isIsolated(program))
+bool History::includes(Event event, uint32_t cluster, unsigned actor, uint32_t clock) {
+  if (!event || isIsolated(cluster))
     return false;
   Search &search = searchFrom(event);
-  uint64_t agent = keyOf(program, kMostThreads + agentOf(actor));
-  uint64_t thread = actor < kMostThreads ? keyOf(program, actor) : agent;
+  uint64_t agent = keyOf(cluster, kFirstAsyncActor + agentOf(actor));
+  uint64_t thread = isThread(actor) ? keyOf(cluster, actor) : agent;
   for (uint64_t key : {agent, thread})
     if (auto found = search.clocks.find(key); found != search.clocks.end())
       if (found->second >= clock)
@@ -64,7 +64,7 @@ bool History::includes(Event event, uint32_t program, unsigned actor, uint32_t c
         search.ahead.push(earlier);
     if (!node.clock)
       continue;
-    uint64_t key = keyOf(node.program, node.who);
+    uint64_t key = keyOf(node.cluster, node.who);
     uint32_t &reached = search.clocks[key];
     reached = std::max(reached, node.clock);
     if ((key == agent || key == thread) && reached >= clock)
@@ -73,10 +73,10 @@ bool History::includes(Event event, uint32_t program, unsigned actor, uint32_t c
   return false;
 }
 
-void History::isolate(uint32_t program) {
-  if (isolated.size() <= program)
-    isolated.resize(size_t(program) + 1);
-  isolated[program] = true;
+void History::isolate(uint32_t cluster) {
+  if (isolated.size() <= cluster)
+    isolated.resize(size_t(cluster) + 1);
+  isolated[cluster] = true;
 }
 
 void Frontier::learn(unsigned agent, uint32_t clock) {
@@ -94,11 +94,11 @@ void Frontier::join(History &history, const Frontier &other) {
   event = history.join(event, other.event);
 }
 
-History::Event Frontier::publish(History &history, uint32_t program) const {
+History::Event Frontier::publish(History &history, uint32_t cluster) const {
   if (!publishedClocks)
     for (size_t agent = 0; agent < clocks.size(); ++agent)
       if (clocks[agent])
-        publishedClocks = history.addAgent(publishedClocks, program, agent, clocks[agent]);
+        publishedClocks = history.addAgent(publishedClocks, cluster, agent, clocks[agent]);
   return history.join(event, publishedClocks);
 }
 
@@ -117,10 +117,10 @@ void Knowledge::join(History &history, const Published &other) {
     views[view].event = history.join(views[view].event, other.events[view]);
 }
 
-Published Knowledge::publish(History &history, uint32_t program) const {
+Published Knowledge::publish(History &history, uint32_t cluster) const {
   Published published;
   for (unsigned view = 0; view < kViews; ++view)
-    published.events[view] = views[view].publish(history, program);
+    published.events[view] = views[view].publish(history, cluster);
   return published;
 }
 

@@ -1,9 +1,10 @@
 #pragma once
 
-// The state of a launch: a Grid of Programs (thread blocks), each made of Warps.
+// The state of a launch: a Grid of Clusters of Programs (thread blocks), each made of Warps.
 
 #include "Hazards.h"
 
+#include <bitset>
 #include <cstring>
 #include <deque>
 #include <random>
@@ -63,6 +64,12 @@ struct BulkStoreQueue : GroupQueue {
   }
 };
 
+/// tcgen05 operations of one kind, which finish in order.
+struct TensorQueue {
+  unsigned actor = 0; ///< 0 until it is first used.
+  uint32_t issued = 0;
+};
+
 /// What has been released at an address.
 struct Flag {
   Published released;
@@ -78,10 +85,11 @@ struct TensorMapState {
 };
 
 struct Program;
+struct Cluster;
 struct Grid;
 
 struct Warp {
-  enum State : uint8_t { Running, AtBarrier, AtWgmma, Done };
+  enum State : uint8_t { Running, AtBarrier, AtWgmma, AtPeer, Done };
 
   void start(Program &owner, unsigned number);
   /// Runs until the warp ends, must wait, or has had its turn. After `instructions` it stops in the
@@ -112,6 +120,7 @@ struct Warp {
   void widen(Operand operand, uint64_t *__restrict values) const;
   Mask test(Operand predicate) const;
   unsigned thread(unsigned lane) const { return index * kLanes + lane; }
+  unsigned actor(unsigned lane) const { return firstActor + lane; }
 
   // Memory.cpp
   /// The address in the two operands at `operands`.
@@ -120,6 +129,8 @@ struct Warp {
     return operands[0].bytes == 8 ? address : uint32_t(address);
   }
   Place locate(unsigned lane, Space space, uint64_t address, uint64_t size, unsigned alignment);
+  /// A program of the cluster, which must be known to be running.
+  Program &reach(unsigned lane, unsigned rank) const;
   /// Locates and counts one naturally aligned access by each lane in `mask`.
   void locateAll(Space space, const Operand *address, Mask mask, unsigned size, Place *places);
   Accessor accessor(unsigned lane) const;
@@ -155,6 +166,7 @@ struct Warp {
   Published publish(unsigned lane);
   void synchronise(Mask members);
   void fence(Mask mask);
+  void pass(Mask mask, Milestone milestone);
   void fenceProxy(Mask mask, View view);
   /// What the current instruction's strong read of `place` acquires, or leaves for a fence to.
   void readFlag(Mask mask, const Place &place);
@@ -162,9 +174,17 @@ struct Warp {
   void writeFlag(unsigned lane, const Place &place, bool continues);
   /// A thread's relaxed accesses order nothing until they are paired with a fence.
   struct Fences {
-    Published releasedToProgram, releasedToDevice, observedInProgram, observedOnDevice;
+    Published &released(Scope scope) { return releases[unsigned(scope) - 1]; }
+    Published &observed(Scope scope) { return observations[unsigned(scope) - 1]; }
+
+    std::array<Published, 3> releases, observations;
   };
   Fences &fencesOf(unsigned lane);
+
+  // Dependents.cpp
+  /// Checks an access to global memory against the launch ahead, and notes it for the one behind.
+  void checkOverlap(const Accessor &by, uint64_t address, uint64_t size, bool writes);
+  void launchDependents(unsigned lane);
 
   // Warp.cpp
   /// Notes a read that may be part of a spin loop. `observed` sums up what it saw.
@@ -178,9 +198,10 @@ struct Warp {
 
   Row *banks[3];
   Program *program;
+  Cluster *cluster;
   Grid *grid;
   const Instruction *current = nullptr;
-  unsigned index = 0;
+  unsigned index = 0, firstActor = 0;
   State state = Done;
   Mask launched = 0, live = 0, carry = 0;
   bool yields = false;
@@ -205,8 +226,13 @@ struct Warp {
   bool wgmmaTouched = true;
   /// For each register row, the last wgmma to use it: twice its number, plus 1 if it writes.
   std::vector<uint32_t> wgmmaUses;
+  TensorQueue tensorLoads, tensorStores;
+  /// The phase of the cluster's barrier that it has arrived at and not yet waited for, or 0.
+  uint32_t clusterPhase = 0;
 
 private:
+  Shadow &shadowOf(const Accessor &by, uint64_t shared);
+  Flags *flagsOf(Scope scope, const Place &place) const;
   void runPath(Path path);
   bool converge(Path &path, Mask mask);
   bool meetAcrossInstructions();
@@ -236,43 +262,91 @@ struct Mbarrier {
   Knowledge arriving, completed;
 };
 
+/// A program's tensor memory.
+struct TensorMemory {
+  static constexpr unsigned kRows = 128, kColumns = 512;
+  /// Accesses come in bands of 16 lanes. Each column of a band is one cell of the shadow.
+  static constexpr unsigned kBand = 16, kCellBytes = 16;
+
+  uint32_t *at(unsigned lane, unsigned column) { return &words[lane * kColumns + column]; }
+
+  std::vector<uint32_t> words;
+  Shadow shadow;
+  std::bitset<kColumns> taken;
+  std::map<uint32_t, uint32_t> allocations; ///< The width of each, by its first column.
+  uint32_t widest = kColumns;               ///< What it may still ask for.
+  const Instruction *allocatedBy = nullptr;
+  Warp *waiting = nullptr; ///< For the other program of the pair to allocate or free too.
+};
+
 struct Program {
+  void start(Cluster &owner, unsigned position);
+  void releaseBarrier(Barrier &barrier);
+  void warpEnded(const Warp &warp);
+  void end();
+
+  Grid *grid;
+  Cluster *cluster;
+  uint64_t number = 0;
+  unsigned rank = 0;
+  std::vector<Warp> warps;
+  unsigned liveWarps = 0;
+  std::vector<std::byte> shared;
+  Shadow shadow;
+  /// The last access to its shared memory by each actor of another program.
+  std::unordered_map<unsigned, Stamp> visits;
+  TensorMemory tensorMemory;
+  std::array<Barrier, 16> barriers;
+  std::map<uint32_t, Mbarrier> mbarriers;
+  Flags flags; ///< What its own threads have released, in any scope.
+  std::map<uint64_t, TensorMapState> tensorMaps;
+  bool waitedForPredecessor = false, launchedDependents = false;
+  bool hasRunBefore = false; ///< In this launch, so that its registers hold leftovers.
+
+private:
+  bool hasSeen(const Stamp &stamp) const;
+};
+
+/// Programs that run together. With no cluster attribute, each is alone in one.
+struct Cluster {
   enum class Outcome : uint8_t {
     Ended,
-    Stalled, ///< It seems to wait for another program.
-    Paused   ///< A random schedule lets another program run.
+    Stalled, ///< It seems to wait for another cluster.
+    Paused   ///< A random schedule lets another cluster run.
   };
 
   void start(Grid &owner, uint64_t position);
   Outcome run();
-  void releaseBarrier(Barrier &barrier);
-  void warpEnded();
+  void arrive(Warp &warp);
+  void wait(Warp &warp);
+  void warpEnded(const Warp &warp);
   /// The first of `count` new asynchronous actors.
   unsigned newActors(const Warp &warp, unsigned count);
   [[noreturn]] void reportDeadlock(const std::string &cause) const;
 
   Grid *grid;
   uint64_t number = 0;
-  std::vector<Warp> warps;
-  unsigned liveWarps = 0;
-  std::vector<std::byte> shared;
-  Shadow shadow;
-  std::array<Barrier, 16> barriers;
-  std::map<uint32_t, Mbarrier> mbarriers;
-  Flags flags; ///< What its own threads have released, in any scope.
+  std::vector<Program> programs;
+  Flags flags; ///< What was released to the cluster.
   bool releasedToDevice = false;
-  unsigned asyncActors = 0;
-  std::map<uint64_t, TensorMapState> tensorMaps;
-  bool hasRunBefore = false; ///< In this launch, so that its registers hold leftovers.
-  uint32_t patience = 0;     ///< How much more it may spin before another program gets a turn.
+  /// Each thread's tcgen05 products and copies: `actor` finishes them, and the next one issues
+  /// them.
+  std::map<unsigned, TensorQueue> tensorPipes;
+  uint32_t patience = 0; ///< How much more it may spin before another cluster gets a turn.
 
 private:
   void beginRound();
-  void checkEnd();
+  void countArrival();
 
-  std::vector<unsigned> turns; ///< The warps whose turn in this round is not over.
+  unsigned liveWarps = 0, nextActor = 0;
+  std::vector<Warp *> turns; ///< The warps whose turn in this round is not over.
   uint64_t idleBefore = 0;
   bool paused = false;
+
+  // barrier.cluster
+  uint32_t phase = 1, missing = 0;
+  Knowledge arriving, completed;
+  std::vector<Warp *> waiting;
 };
 
 struct Grid {
@@ -280,7 +354,13 @@ struct Grid {
   void run();
   void progress() { idlePolls = 0; }
   std::string counters() const;
+  /// The number in the grid of a cluster's program.
+  uint64_t programAt(uint64_t cluster, unsigned rank) const;
   std::string describeThread(uint64_t program, unsigned thread) const;
+  /// The program that made an access, and the thread unless it is asynchronous.
+  std::string describeActor(const Stamp &stamp) const;
+  /// A launch that lets its dependents start before it waits lets them overlap its predecessor.
+  void passOnTraffic() const;
   std::string describe(const Instruction &instruction) const;
   /// A number below `count`, by the schedule's seed.
   uint32_t draw(uint32_t count) { return random() % count; }
@@ -290,7 +370,11 @@ struct Grid {
   const KernelInfo &info;
   const Launch &launch;
   const DeviceMemory &memory;
-  unsigned threads;
+  unsigned threads, warps, ranks;
+  bool overlaps;     ///< Whether another launch may run beside this one.
+  bool checksGlobal; ///< Whether accesses to global memory need more than their bounds checked.
+  bool holdsDependents = false; ///< Whether they can start only after the predecessor has ended.
+  std::unordered_map<uint32_t, std::shared_ptr<const std::string>> origins; ///< For `Traffic`.
   std::vector<Tally> tallies;
   std::string printed;
   std::array<Allocation, 4> recent{};
@@ -308,10 +392,16 @@ constexpr uint64_t kMostIdlePolls = 1 << 18;
 
 inline Accessor Warp::accessor(unsigned lane) const {
   uint32_t instruction = current - grid->code.instructions.data();
-  Stamp stamp{clock,          uint32_t(program->number),
-              instruction,    uint16_t(thread(lane)),
-              current->proxy, current->scope};
-  return {stamp, thread(lane), &knowledgeOf(lane), &knows, &grid->history};
+  Stamp stamp{clock,
+              uint32_t(cluster->number),
+              instruction,
+              uint16_t(actor(lane)),
+              current->proxy,
+              current->scope,
+              false,
+              false,
+              uint8_t(program->rank)};
+  return {stamp, actor(lane), &knowledgeOf(lane), &knows, &grid->history};
 }
 
 inline Tally &Warp::tally() const {

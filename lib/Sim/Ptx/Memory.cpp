@@ -78,9 +78,29 @@ unsigned countConflicts(const Place *places, Mask mask, unsigned size) {
 
 } // namespace
 
+Program &Warp::reach(unsigned lane, unsigned rank) const {
+  if (rank == program->rank)
+    return *program;
+  if (rank >= grid->ranks)
+    fault(Fault::Kind::IllegalAddress, lane,
+          formatted("a cluster of %u programs has no rank %u", grid->ranks, rank));
+  if (!accessor(lane).follows(kPeersStarted))
+    fault(Fault::Kind::Hazard, lane,
+          formatted("access to a program that may not have started: no barrier.cluster comes "
+                    "before this use of rank %u",
+                    rank));
+  if (!cluster->programs[rank].liveWarps)
+    fault(
+        Fault::Kind::Hazard, lane,
+        formatted("access to a program that has ended: rank %u of the cluster did not wait for it",
+                  rank));
+  return cluster->programs[rank];
+}
+
 Place Warp::locate(unsigned lane, Space space, uint64_t address, uint64_t size,
                    unsigned alignment) {
-  if (space == Space::Generic) {
+  bool generic = space == Space::Generic;
+  if (generic) {
     space = Space::Global;
     for (Space windowed : {Space::Shared, Space::Local, Space::Param})
       if (address >> 48 == windowOf(windowed) >> 48)
@@ -97,13 +117,22 @@ Place Warp::locate(unsigned lane, Space space, uint64_t address, uint64_t size,
             formatted("out-of-bounds access to %s memory: %" PRIu64 " bytes at offset %" PRId64
                       " of %" PRIu64,
                       name, size, int64_t(address - start), end - start));
-    return Place{const_cast<std::byte *>(bytes) + address, address, space};
+    return Place{const_cast<std::byte *>(bytes) + (address - start), address, space};
   };
   switch (space) {
-  case Space::Shared:
+  case Space::Shared: {
     // Shared addresses have 32 bits, whatever register holds them.
     address = uint32_t(address);
-    return within("shared", program->shared.data(), kSharedBase, program->shared.size());
+    unsigned rank = rankOf(address) < grid->ranks ? rankOf(address) : program->rank;
+    if (rank != program->rank && !generic && !current->reachesPeers)
+      fault(Fault::Kind::IllegalAddress, lane,
+            formatted("out-of-bounds access to shared memory: the address is of rank %u in the "
+                      "cluster, and the instruction lacks .shared::cluster",
+                      rank));
+    Program &owner = rank == program->rank ? *program : reach(lane, rank);
+    return within("shared", owner.shared.data() + kSharedBase, inRank(kSharedBase, rank),
+                  inRank(owner.shared.size(), rank));
+  }
   case Space::Local:
     return within("local", local.data() + lane * size_t(grid->info.localBytes), 0,
                   grid->info.localBytes);
@@ -122,7 +151,7 @@ void Warp::locateAll(Space space, const Operand *operands, Mask mask, unsigned s
   // Most lanes are in the same memory as the one before.
   Allocation near;
   if (space == Space::Shared)
-    near = {kSharedBase, program->shared.size() - kSharedBase,
+    near = {inRank(kSharedBase, program->rank), program->shared.size() - kSharedBase,
             program->shared.data() + kSharedBase};
   for (unsigned lane : Lanes{mask}) {
     uint64_t address = (addresses[lane] + offset) & bits;
@@ -138,23 +167,43 @@ void Warp::locateAll(Space space, const Operand *operands, Mask mask, unsigned s
   countTraffic(places, mask, size);
 }
 
+inline Shadow &Warp::shadowOf(const Accessor &by, uint64_t shared) {
+  if (rankOf(shared) == program->rank)
+    return program->shadow;
+  Program &owner = cluster->programs[rankOf(shared)];
+  owner.visits[by.stamp.actor] = by.stamp;
+  return owner.shadow;
+}
+
 void Warp::checkRead(const Accessor &by, const Place &place, uint64_t size) {
-  bool shared = place.space == Space::Shared;
-  if (shared || (place.space == Space::Global && grid->launch.checkGlobalRaces))
-    if (auto hazard = (shared ? program->shadow : grid->shadow).read(by, place.address, size))
+  if (place.space == Space::Shared) {
+    if (auto hazard = shadowOf(by, place.address).read(by, offsetOf(place.address), size))
       report(*hazard, by, place.space, false);
+  } else if (place.space == Space::Global) {
+    if (grid->overlaps)
+      checkOverlap(by, place.address, size, false);
+    if (grid->launch.checkGlobalRaces)
+      if (auto hazard = grid->shadow.read(by, place.address, size))
+        report(*hazard, by, place.space, false);
+  }
 }
 
 void Warp::checkWrite(const Accessor &by, const Place &place, uint64_t size, bool unchanged) {
-  bool shared = place.space == Space::Shared;
   if (place.space == Space::Param || place.space == Space::Const)
     fault(Fault::Kind::IllegalAddress, by.thread % kLanes, "a write to read-only memory");
   if (!unchanged && (place.space == Space::Global || by.stamp.isStrong()))
     grid->progress();
-  if (shared || (place.space == Space::Global && grid->launch.checkGlobalRaces))
+  if (place.space == Space::Shared) {
     if (auto hazard =
-            (shared ? program->shadow : grid->shadow).write(by, place.address, size, unchanged))
+            shadowOf(by, place.address).write(by, offsetOf(place.address), size, unchanged))
       report(*hazard, by, place.space, true);
+  } else if (place.space == Space::Global) {
+    if (grid->overlaps)
+      checkOverlap(by, place.address, size, true);
+    if (grid->launch.checkGlobalRaces)
+      if (auto hazard = grid->shadow.write(by, place.address, size, unchanged))
+        report(*hazard, by, place.space, true);
+  }
 }
 
 void Warp::load(unsigned lane, const Place &place, void *data, uint64_t size) {

@@ -6,6 +6,8 @@
 namespace tegula::sim {
 namespace {
 
+constexpr Scope kScopes[] = {Scope::Program, Scope::Cluster, Scope::Device};
+
 bool acquires(Order order) { return order == Order::Acquire || order == Order::AcquireRelease; }
 bool releases(Order order) { return order == Order::Release || order == Order::AcquireRelease; }
 
@@ -13,9 +15,9 @@ bool releases(Order order) { return order == Order::Release || order == Order::A
 
 void Warp::addOwnAccesses(Mask mask, Frontier &into) const {
   if (mask == launched)
-    return into.learn(index, clock);
+    return into.learn(agentOf(firstActor), clock);
   for (unsigned lane : Lanes{mask})
-    into.event = grid->history.addThread(into.event, program->number, thread(lane), clock);
+    into.event = grid->history.addThread(into.event, cluster->number, actor(lane), clock);
 }
 
 void Warp::release(Mask mask, Knowledge &into) {
@@ -28,9 +30,9 @@ void Warp::release(Mask mask, Knowledge &into) {
 
 Published Warp::publish(unsigned lane) {
   History &history = grid->history;
-  Published published = knowledgeOf(lane).publish(history, program->number);
+  Published published = knowledgeOf(lane).publish(history, cluster->number);
   History::Event &ordered = published.events[kOrdered];
-  ordered = history.addThread(ordered, program->number, thread(lane), clock);
+  ordered = history.addThread(ordered, cluster->number, actor(lane), clock);
   return published;
 }
 
@@ -38,7 +40,7 @@ void Warp::synchronise(Mask members) {
   if (isEveryLane(members)) {
     for (unsigned lane : Lanes{std::exchange(informed, 0)})
       knows.join(grid->history, laneKnows[lane]);
-    return knows[kOrdered].learn(index, clock++);
+    return knows[kOrdered].learn(agentOf(firstActor), clock++);
   }
   Knowledge together;
   release(members, together);
@@ -53,21 +55,26 @@ Warp::Fences &Warp::fencesOf(unsigned lane) {
 
 void Warp::fence(Mask mask) {
   History &history = grid->history;
-  bool wide = current->scope == Scope::Device;
   for (unsigned lane : Lanes{mask}) {
     Fences &own = fencesOf(lane);
-    Published observed = own.observedInProgram;
-    if (wide)
-      observed.join(history, own.observedOnDevice);
+    Published observed;
+    for (Scope scope : kScopes)
+      if (scope <= current->scope)
+        observed.join(history, own.observed(scope));
     if (acquires(current->order) && !observed.empty())
       update(1u << lane, [&](Knowledge &each) { each.join(history, observed); });
     if (!releases(current->order))
       continue;
-    own.releasedToProgram = publish(lane);
-    if (wide)
-      own.releasedToDevice = own.releasedToProgram;
+    Published published = publish(lane);
+    for (Scope scope : kScopes)
+      if (scope <= current->scope)
+        own.released(scope) = published;
   }
   ++clock;
+}
+
+void Warp::pass(Mask mask, Milestone milestone) {
+  update(mask, [&](Knowledge &each) { each[kOrdered].learn(agentOf(milestone), 1); });
 }
 
 void Warp::fenceProxy(Mask mask, View view) {
@@ -91,50 +98,58 @@ bool Warp::followsFlagAt(const Place &place) const {
          (place.space == Space::Global && grid->launch.checkGlobalRaces);
 }
 
+/// Where the current instruction meets the other threads of `scope`, if it does.
+Flags *Warp::flagsOf(Scope scope, const Place &place) const {
+  if (scope == Scope::Program)
+    return &program->flags;
+  if (scope > current->scope)
+    return nullptr;
+  if (scope == Scope::Cluster)
+    return grid->ranks > 1 ? &cluster->flags : nullptr;
+  return place.space == Space::Global ? &grid->flags : nullptr;
+}
+
 void Warp::readFlag(Mask mask, const Place &place) {
   if (!followsFlagAt(place))
     return;
   History &history = grid->history;
-  auto take = [&](const Flags &flags, Published Fences::*observed) {
-    auto found = flags.find(place.address);
-    if (found == flags.end())
-      return;
+  for (Scope scope : kScopes) {
+    const Flags *flags = flagsOf(scope, place);
+    if (!flags)
+      continue;
+    auto found = flags->find(place.address);
+    if (found == flags->end())
+      continue;
     const Published &released = found->second.released;
     if (acquires(current->order))
       update(mask, [&](Knowledge &each) { each.join(history, released); });
     else
       for (unsigned lane : Lanes{mask})
-        (fencesOf(lane).*observed).join(history, released);
-  };
-  take(program->flags, &Fences::observedInProgram);
-  if (current->scope == Scope::Device && place.space == Space::Global)
-    take(grid->flags, &Fences::observedOnDevice);
+        fencesOf(lane).observed(scope).join(history, released);
+  }
 }
 
 void Warp::writeFlag(unsigned lane, const Place &place, bool continues) {
   if (!followsFlagAt(place))
     return;
-  Published toProgram, toDevice;
-  if (releases(current->order)) {
-    toProgram = toDevice = publish(lane);
-  } else if (!fences.empty()) {
-    toProgram = fences[lane].releasedToProgram;
-    toDevice = fences[lane].releasedToDevice;
-  }
-  if (current->scope != Scope::Device || place.space != Space::Global)
-    toDevice = {};
-  program->releasedToDevice |= !toDevice.empty();
+  Published own = releases(current->order) ? publish(lane) : Published();
   uint64_t writer = program->number * kMostThreads + thread(lane);
-  auto leave = [&](Flags &flags, const Published &published) {
+  for (Scope scope : kScopes) {
+    // A write of too narrow a scope releases nothing, but still ends what others released.
+    Flags &flags = scope == Scope::Program   ? program->flags
+                   : scope == Scope::Cluster ? cluster->flags
+                                             : grid->flags;
+    Published published;
+    if (flagsOf(scope, place))
+      published = own.empty() && !fences.empty() ? fences[lane].released(scope) : own;
+    cluster->releasedToDevice |= scope == Scope::Device && !published.empty();
     if (published.empty() && (continues || !flags.contains(place.address)))
-      return;
+      continue;
     Flag &flag = flags[place.address];
     if (std::exchange(flag.writer, writer) != writer && !continues)
       flag.released = {};
     flag.released.join(grid->history, published);
-  };
-  leave(program->flags, toProgram);
-  leave(grid->flags, toDevice);
+  }
 }
 
 } // namespace tegula::sim

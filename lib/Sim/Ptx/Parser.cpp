@@ -42,15 +42,18 @@ void parseAttributes(Cursor &cursor, KernelInfo &info) {
         info.exactBlock = extents;
     } else if (name == ".maxnreg") {
       info.maxRegisters = cursor.integer(1024);
-    } else if (name == ".minnctapersm" || name == ".maxnctapersm" || name == ".maxclusterrank") {
+    } else if (name == ".minnctapersm" || name == ".maxnctapersm") {
       cursor.integer(1024);
+    } else if (name == ".maxclusterrank") {
+      info.maxClusterSize = cursor.integer(1024);
     } else if (name == ".reqnctapercluster") {
-      if (parseExtents(cursor) != std::array<uint32_t, 3>{1, 1, 1})
-        cursor.fail("the simulator lacks clusters of several programs (.reqnctapercluster)");
+      info.exactCluster = parseExtents(cursor);
+    } else if (name == ".explicitcluster") {
+      info.needsCluster = true;
     } else if (name == ".pragma") {
       cursor.string();
       cursor.expect(";");
-    } else if (name != ".noreturn" && name != ".explicitcluster") {
+    } else if (name != ".noreturn") {
       cursor.fail("the simulator lacks the directive " + quoted(name));
     }
   }
@@ -91,14 +94,16 @@ private:
       cursor.fail("expected a version such as 8.0");
     cursor.expect(".target");
     std::string_view name = cursor.word(), digits = name;
-    source.specific = digits.ends_with('a');
-    digits.remove_suffix(source.specific);
+    if (digits.ends_with('a') || digits.ends_with('f')) {
+      source.suffix = digits.back();
+      digits.remove_suffix(1);
+    }
     if (!digits.starts_with("sm_") || digits.size() < 5 || digits.size() > 6 ||
         digits.find_first_not_of("0123456789", 3) != digits.npos)
       cursor.fail("unknown target " + quoted(name));
     source.target = std::stoi(std::string(digits.substr(3)));
     int sm = linker.code.sm;
-    if (source.target > sm || (source.specific && source.target != sm))
+    if (!runsOn(source.target, source.suffix, sm))
       cursor.fail(formatted("PTX for %s cannot run on sm_%d", std::string(name).c_str(), sm));
     while (cursor.accept(","))
       cursor.word();

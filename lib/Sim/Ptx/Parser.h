@@ -41,6 +41,7 @@ struct Function {
   Cursor body;
   uint32_t entry = 0;
   Operand returnAddress;
+  std::optional<bool> byPair; ///< The cta_group of its tcgen05 instructions.
 };
 
 struct Names {
@@ -51,8 +52,8 @@ struct Names {
 struct Source {
   std::vector<Token> tokens;
   int target = 0;
-  bool specific = false; ///< The "a" of sm_90a.
-  Names names;           ///< Those that other sources do not see.
+  char suffix = 0; ///< The "a" of sm_90a, or the "f" of sm_100f.
+  Names names;     ///< Those that other sources do not see.
 };
 
 /// How much of each kind of storage is taken.

@@ -1,20 +1,14 @@
-// One program: its warps take turns, each running until it has to wait.
+// One program: its barriers, and what must be true when it ends.
 
 #include "Machine.h"
 
 namespace tegula::sim {
-namespace {
 
-constexpr uint32_t kPatience = 16;
-
-/// From one instruction to a thousand, and as often short as long.
-uint64_t drawSlice(Grid &grid) { return 1 + grid.draw(2u << grid.draw(10)); }
-
-} // namespace
-
-void Program::start(Grid &owner, uint64_t position) {
-  grid = &owner;
-  number = position;
+void Program::start(Cluster &together, unsigned position) {
+  cluster = &together;
+  Grid &owner = *(grid = together.grid);
+  rank = position;
+  number = owner.programAt(together.number, rank);
   size_t bytes = owner.launch.dynamicSharedBytes
                      ? owner.kernel.dynamicSharedBase + owner.launch.dynamicSharedBytes
                      : kSharedBase + owner.info.staticSharedBytes;
@@ -27,60 +21,30 @@ void Program::start(Grid &owner, uint64_t position) {
   mbarriers.clear();
   flags.clear();
   tensorMaps.clear();
-  turns.clear();
-  asyncActors = 0;
-  releasedToDevice = paused = false;
-  liveWarps = alignUp(owner.threads, kLanes) / kLanes;
+  visits.clear();
+  tensorMemory.taken.reset();
+  tensorMemory.allocations.clear();
+  tensorMemory.widest = TensorMemory::kColumns;
+  tensorMemory.waiting = nullptr;
+  waitedForPredecessor = launchedDependents = false;
+  liveWarps = owner.warps;
   warps.resize(liveWarps);
   for (unsigned index = 0; index < liveWarps; ++index)
     warps[index].start(*this, index);
   hasRunBefore = true;
 }
 
-/// In a round, each warp that can run gets a turn. They are taken from the back.
-void Program::beginRound() {
-  for (Warp &warp : warps)
-    if (warp.state == Warp::Running)
-      turns.push_back(warp.index);
-  if (turns.empty())
-    reportDeadlock("every warp waits, and nothing can wake it");
-  if (grid->launch.schedule.kind == Schedule::Forward)
-    std::reverse(turns.begin(), turns.end());
+bool Program::hasSeen(const Stamp &stamp) const {
+  for (const Warp &warp : warps)
+    for (unsigned lane : Lanes{warp.informed | 1})
+      if (warp.accessor(lane).follows(stamp))
+        return true;
+  return false;
 }
 
-Program::Outcome Program::run() {
-  if (!std::exchange(paused, false)) {
-    patience = kPatience;
-    idleBefore = grid->idlePolls;
-  }
-  bool random = grid->launch.schedule.kind == Schedule::Random;
-  while (liveWarps) {
-    if (interruptRequested.load(std::memory_order_relaxed))
-      throw Fault{Fault::Kind::Trap, "the launch was interrupted"};
-    if (turns.empty())
-      beginRound();
-    while (!turns.empty()) {
-      if (random && (paused = !grid->draw(8)))
-        return Outcome::Paused;
-      if (random)
-        std::swap(turns[grid->draw(turns.size())], turns.back());
-      if (warps[turns.back()].run(random ? drawSlice(*grid) : UINT64_MAX))
-        turns.pop_back();
-    }
-    idleBefore = std::min(idleBefore, grid->idlePolls);
-    if (grid->idlePolls - idleBefore > kMostIdlePolls)
-      reportDeadlock("the program spins on something that no thread changes");
-    if (!patience && liveWarps)
-      return Outcome::Stalled;
-  }
-  checkEnd();
-  if (grid->launch.checkGlobalRaces && !releasedToDevice)
-    grid->history.isolate(number);
-  return Outcome::Ended;
-}
-
-/// Shared memory goes to the next program, so nothing may still be using it.
-void Program::checkEnd() {
+/// Its memory goes to the next program, so nothing may still be using it.
+void Program::end() {
+  grid->holdsDependents |= waitedForPredecessor && !launchedDependents;
   for (Warp &warp : warps) {
     for (auto &[lane, queue] : warp.bulkStores) {
       if (queue.completed == queue.issued)
@@ -91,19 +55,27 @@ void Program::checkEnd() {
                  "reads its shared memory");
     }
     for (const Stamp &load : warp.bulkLoads) {
-      auto hasSeen = [&](const Warp &other) {
-        for (unsigned lane : Lanes{other.informed | 1})
-          if (other.accessor(lane).follows(load))
-            return true;
-        return false;
-      };
-      if (std::any_of(warps.begin(), warps.end(), hasSeen))
+      if (hasSeen(load))
         continue;
       warp.current = &grid->code.instructions[load.instruction];
       warp.fault(Fault::Kind::Hazard, 0,
                  "the program ends before the wait (mbarrier.try_wait) for a copy that writes its "
                  "shared memory");
     }
+  }
+  for (const auto &[actor, visit] : visits)
+    if (!hasSeen(visit))
+      warps[0].fault(
+          Fault::Kind::Hazard, 0,
+          "the program ends while another of its cluster may still use its shared memory\n"
+          "that access was by " +
+              grid->describeActor(visit) + "\n" +
+              grid->describe(grid->code.instructions[visit.instruction]));
+  if (tensorMemory.taken.any()) {
+    warps[0].current = tensorMemory.allocatedBy;
+    warps[0].fault(Fault::Kind::Hazard, 0,
+                   formatted("the program ends with %zu columns of tensor memory allocated",
+                             tensorMemory.taken.count()));
   }
 }
 
@@ -125,19 +97,14 @@ void Program::releaseBarrier(Barrier &barrier) {
   barrier.knows.clear();
 }
 
-void Program::warpEnded() {
+void Program::warpEnded(const Warp &warp) {
   --liveWarps;
   grid->progress();
   for (Barrier &barrier : barriers)
     releaseBarrier(barrier);
-}
-
-unsigned Program::newActors(const Warp &warp, unsigned count) {
-  unsigned actor = kMostThreads + std::exchange(asyncActors, asyncActors + count);
-  if (actor + count > kNoActor)
-    warp.fault(Fault::Kind::IllegalInstruction, firstLane(warp.live),
-               "the simulator follows at most 1023 mbarriers and queues of copies in a program");
-  return actor;
+  cluster->warpEnded(warp);
+  if (!liveWarps)
+    end();
 }
 
 } // namespace tegula::sim

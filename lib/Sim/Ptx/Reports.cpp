@@ -19,12 +19,27 @@ std::string coordinates(uint64_t index, const std::array<uint32_t, 3> &extents) 
 const char *waitFor(const Code &code, const Stamp &stamp) {
   if (stamp.clock == Stamp::kPending)
     return "cp.async.wait_group";
-  if (stamp.actor < kMostThreads)
+  if (isThread(stamp.actor))
     return nullptr;
-  return stamp.byGroup ? "wgmma.wait_group"
-         : code.instructions[stamp.instruction].opcode.find("mbarrier") != std::string_view::npos
-             ? "mbarrier.try_wait"
-             : "cp.async.bulk.wait_group";
+  const Instruction &instruction = code.instructions[stamp.instruction];
+  std::string_view opcode = instruction.opcode;
+  if (opcode.starts_with("tcgen05"))
+    return opcode.starts_with("tcgen05.ld")   ? "tcgen05.wait::ld"
+           : opcode.starts_with("tcgen05.st") ? "tcgen05.wait::st"
+                                              : "tcgen05.commit and mbarrier.try_wait";
+  return stamp.byGroup                            ? "wgmma.wait_group"
+         : opcode.find("mbarrier") != opcode.npos ? "mbarrier.try_wait"
+                                                  : "cp.async.bulk.wait_group";
+}
+
+std::string describePlace(Space space, uint64_t address) {
+  if (space == Space::Shared)
+    return formatted("offset %" PRIu64, address - kSharedBase);
+  if (space == Space::Global)
+    return formatted("address %#" PRIx64, address);
+  unsigned cell = address / TensorMemory::kCellBytes;
+  return formatted("lane %u, column %u", cell / TensorMemory::kColumns * TensorMemory::kBand,
+                   cell % TensorMemory::kColumns);
 }
 
 std::string describeSchedule(const Schedule &schedule) {
@@ -57,6 +72,12 @@ std::string Grid::describeThread(uint64_t program, unsigned thread) const {
          coordinates(thread, launch.block);
 }
 
+std::string Grid::describeActor(const Stamp &stamp) const {
+  uint64_t program = programAt(stamp.cluster, stamp.rank);
+  return isThread(stamp.actor) ? describeThread(program, stamp.actor % (warps * kLanes))
+                               : "program " + coordinates(program, launch.grid);
+}
+
 std::string Grid::describe(const Instruction &instruction) const {
   std::string text;
   for (uint32_t at = instruction.location; at; at = code.locations[at].caller)
@@ -79,16 +100,17 @@ void Warp::fault(Fault::Kind kind, unsigned lane, const std::string &message) co
 
 void Warp::report(const Hazard &hazard, const Accessor &by, Space space, bool writes) const {
   unsigned lane = by.thread == kNoActor ? 0 : by.thread % kLanes;
-  bool shared = space == Space::Shared, wrote = hazard.earlier.writes;
-  const char *memory = shared ? "shared" : "global";
-  std::string where = shared ? formatted("offset %" PRIu64, hazard.address - kSharedBase)
-                             : formatted("address %#" PRIx64, hazard.address);
+  bool wrote = hazard.earlier.writes;
+  const char *memory = space == Space::Shared   ? "shared"
+                       : space == Space::Global ? "global"
+                                                : "tensor";
+  std::string where = describePlace(space, hazard.address);
   if (hazard.kind == Hazard::Unwritten)
-    fault(Fault::Kind::Hazard, lane, "read of unwritten shared memory at " + where);
+    fault(Fault::Kind::Hazard, lane, formatted("read of unwritten %s memory at ", memory) + where);
   const Stamp &earlier = hazard.earlier;
   std::string message;
   const char *wait = waitFor(grid->code, earlier);
-  bool sameProgram = earlier.program == by.stamp.program;
+  bool sameCluster = earlier.cluster == by.stamp.cluster;
   if (hazard.kind == Hazard::NoProxyFence)
     message =
         formatted("missing proxy fence: an asynchronous operation %s %s memory at %s with no "
@@ -97,7 +119,7 @@ void Warp::report(const Hazard &hazard, const Accessor &by, Space space, bool wr
   else if (hazard.kind == Hazard::NotReadOnly)
     message =
         "global-memory race: the launch both writes " + where + " and reads it by ld.global.nc";
-  else if (wait && sameProgram)
+  else if (wait && sameCluster)
     message = std::string(writes ? "reuse of an asynchronous operation's buffer"
                                  : "use of an asynchronous result") +
               " before the wait (" + wait + ", and a barrier if another thread waits), at " +
@@ -105,38 +127,42 @@ void Warp::report(const Hazard &hazard, const Accessor &by, Space space, bool wr
   else
     message = formatted("%s-memory race: a %s at %s follows another thread's %s with %s between",
                         memory, writes ? "write" : "read", where.c_str(), wrote ? "write" : "read",
-                        sameProgram ? "no barrier"
-                        : wait      ? "no wait, release and acquire"
-                                    : "no release and acquire");
+                        earlier.sharesProgramWith(by.stamp) ? "no barrier"
+                        : sameCluster                       ? "no barrier of the cluster"
+                        : wait                              ? "no wait, release and acquire"
+                                                            : "no release and acquire");
   message += wrote ? "\nthe earlier write was" : "\nthe earlier read was";
-  if (earlier.actor < kMostThreads)
-    message += " by " + grid->describeThread(earlier.program, earlier.actor);
-  else if (!sameProgram)
-    message += " by program " + coordinates(earlier.program, grid->launch.grid);
+  if (isThread(earlier.actor) || !earlier.sharesProgramWith(by.stamp))
+    message += " by " + grid->describeActor(earlier);
   fault(Fault::Kind::Hazard, lane,
         message + "\n" + grid->describe(grid->code.instructions[earlier.instruction]));
 }
 
-void Program::reportDeadlock(const std::string &cause) const {
+void Cluster::reportDeadlock(const std::string &cause) const {
   // A warp that spins says more than those that wait for it at a barrier.
   const Warp *first = nullptr;
-  for (const Warp &warp : warps)
-    if (warp.state != Warp::Done &&
-        (!first || (warp.state == Warp::Running && first->state != Warp::Running)))
-      first = &warp;
+  for (const Program &program : programs)
+    for (const Warp &warp : program.warps)
+      if (warp.state != Warp::Done &&
+          (!first || (warp.state == Warp::Running && first->state != Warp::Running)))
+        first = &warp;
   std::string message = "deadlock: " + cause;
   std::vector<const Instruction *> shown{first->current};
-  for (const Warp &warp : warps) {
-    if (warp.state == Warp::Done || std::count(shown.begin(), shown.end(), warp.current))
-      continue;
-    shown.push_back(warp.current);
-    message += formatted("\nwarp %u is\n", warp.index) + grid->describe(*warp.current);
-  }
-  for (const auto &[address, barrier] : mbarriers)
-    if (barrier.bytes || barrier.pending != barrier.expected)
+  for (const Program &program : programs) {
+    std::string of = programs.size() > 1 ? formatted(" of rank %u", program.rank) : "";
+    for (const Warp &warp : program.warps) {
+      if (warp.state == Warp::Done || std::count(shown.begin(), shown.end(), warp.current))
+        continue;
+      shown.push_back(warp.current);
       message +=
-          formatted("\nthe mbarrier at offset %u still expects %u arrivals and %" PRId64 " bytes",
-                    address - kSharedBase, barrier.pending, barrier.bytes);
+          formatted("\nwarp %u%s is\n", warp.index, of.c_str()) + grid->describe(*warp.current);
+    }
+    for (const auto &[offset, barrier] : program.mbarriers)
+      if (barrier.bytes || barrier.pending != barrier.expected)
+        message += formatted("\nthe mbarrier at offset %u%s still expects %u arrivals and %" PRId64
+                             " bytes",
+                             offset - kSharedBase, of.c_str(), barrier.pending, barrier.bytes);
+  }
   first->fault(Fault::Kind::Deadlock, firstLane(first->live), message);
 }
 

@@ -11,14 +11,16 @@ namespace tegula::sim {
 // clang-format off
 enum class Type : uint8_t {
   Pred, B8, B16, B32, B64, U8, U16, U32, U64, S8, S16, S32, S64,
-  F16, F16x2, BF16, BF16x2, TF32, F32, F64, E4M3, E5M2, E4M3x2, E5M2x2
+  F16, F16x2, BF16, BF16x2, TF32, F32, F64, E4M3, E5M2, E4M3x2, E5M2x2, F32x2,
+  E2M1, E2M3, E3M2, UE8M0, UE4M3, E2M1x2, E2M3x2, E3M2x2, UE8M0x2
 };
 
 inline constexpr struct { std::string_view name; uint8_t bytes; } kTypes[] = {
   {"pred", 0}, {"b8", 1}, {"b16", 2}, {"b32", 4}, {"b64", 8}, {"u8", 1}, {"u16", 2}, {"u32", 4},
   {"u64", 8}, {"s8", 1}, {"s16", 2}, {"s32", 4}, {"s64", 8}, {"f16", 2}, {"f16x2", 4}, {"bf16", 2},
   {"bf16x2", 4}, {"tf32", 4}, {"f32", 4}, {"f64", 8}, {"e4m3", 1}, {"e5m2", 1}, {"e4m3x2", 2},
-  {"e5m2x2", 2}};
+  {"e5m2x2", 2}, {"f32x2", 8}, {"e2m1", 1}, {"e2m3", 1}, {"e3m2", 1}, {"ue8m0", 1}, {"ue4m3", 1},
+  {"e2m1x2", 1}, {"e2m3x2", 2}, {"e3m2x2", 2}, {"ue8m0x2", 2}};
 // clang-format on
 
 constexpr unsigned bytesOf(Type type) { return kTypes[int(type)].bytes; }
@@ -39,6 +41,16 @@ constexpr Type elementOf(Type type) {
     return Type::E4M3;
   case Type::E5M2x2:
     return Type::E5M2;
+  case Type::F32x2:
+    return Type::F32;
+  case Type::E2M1x2:
+    return Type::E2M1;
+  case Type::E2M3x2:
+    return Type::E2M3;
+  case Type::E3M2x2:
+    return Type::E3M2;
+  case Type::UE8M0x2:
+    return Type::UE8M0;
   default:
     return type;
   }

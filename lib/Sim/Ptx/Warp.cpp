@@ -26,9 +26,17 @@ void fillSpecialRegisters(Warp &warp) {
   for (unsigned axis = 0; axis < 3; ++axis) {
     fill(kNtid + axis, launch.block[axis]);
     fill(kNctaid + axis, launch.grid[axis]);
-    fill(kCtaid + axis, rest % launch.grid[axis]);
+    uint32_t id = rest % launch.grid[axis], size = launch.cluster[axis];
+    fill(kCtaid + axis, id);
+    fill(kClusterId + axis, id / size);
+    fill(kClusterCount + axis, launch.grid[axis] / size);
+    fill(kIdInCluster + axis, id % size);
+    fill(kClusterShape + axis, size);
     rest /= launch.grid[axis];
   }
+  fill(kRank, warp.program->rank);
+  fill(kRanks, grid.ranks);
+  fill(kExplicitCluster, launch.explicitCluster);
   uint64_t workspace = launch.cooperative ? grid.code.workspace.address : 0;
   fill(kWorkspaceHigh, workspace >> 32);
   fill(kWorkspaceLow, workspace);
@@ -37,9 +45,13 @@ void fillSpecialRegisters(Warp &warp) {
   fill(kSmCount, launch.multiprocessors);
   fill(kDynamicSharedSize, launch.dynamicSharedBytes);
   fill(kTotalSharedSize, launch.dynamicSharedBytes + grid.info.staticSharedBytes);
-  fill(kDynamicShared, grid.kernel.dynamicSharedBase);
-  std::fill_n(warp.row<uint64_t>({kDynamicSharedWide, Bank::Special}), kLanes,
-              grid.kernel.dynamicSharedBase);
+  auto fillShared = [&](unsigned row, unsigned wideRow, uint32_t offset) {
+    uint32_t address = inRank(offset, warp.program->rank);
+    fill(row, address);
+    std::fill_n(warp.row<uint64_t>({wideRow, Bank::Special}), kLanes, address);
+  };
+  fillShared(kOwnShared, kOwnSharedWide, 0);
+  fillShared(kDynamicShared, kDynamicSharedWide, grid.kernel.dynamicSharedBase);
   unsigned first = warp.thread(0), width = launch.block[0], height = launch.block[1];
   unsigned x = first % width, y = first / width % height, z = first / width / height;
   for (unsigned lane = 0; lane < kLanes; ++lane) {
@@ -72,7 +84,9 @@ void GroupQueue::waitUntilAtMost(uint64_t pending) {
 void Warp::start(Program &owner, unsigned number) {
   program = &owner;
   grid = owner.grid;
+  cluster = owner.cluster;
   index = number;
+  firstActor = (owner.rank * grid->warps + number) * kLanes;
   state = Running;
   launched = live = lowBits(std::min(kLanes, grid->threads - number * kLanes));
   carry = strays = informed = 0;
@@ -100,6 +114,8 @@ void Warp::start(Program &owner, unsigned number) {
   wgmma.groups.clear();
   wgmmaTouched = true;
   wgmmaUses.clear();
+  tensorLoads = tensorStores = {};
+  clusterPhase = 0;
 }
 
 void Warp::widen(Operand operand, uint64_t *__restrict values) const {
@@ -130,7 +146,7 @@ void Warp::poll(uint64_t observed, bool global) {
   }
   yields = true;
   ++grid->idlePolls;
-  program->patience -= global && program->patience;
+  cluster->patience -= global && cluster->patience;
 }
 
 bool Warp::run(uint64_t instructions) {
@@ -210,7 +226,7 @@ void Warp::runPath(Path path) {
         loopsLeft = kLoopsPerTurn;
         yields = true;
         grid->progress();
-        program->patience -= program->patience != 0;
+        cluster->patience -= cluster->patience != 0;
       }
       path = {instruction.target, mask};
       if (!paths.empty() && !yields)
@@ -296,7 +312,7 @@ void Warp::leave(Mask mask) {
   live &= ~mask;
   if (!live) {
     state = Done;
-    program->warpEnded();
+    program->warpEnded(*this);
   }
 }
 

@@ -22,6 +22,9 @@ class Launch(NamedTuple):
     counters: Any
     """What the engine counted, as parsed JSON."""
     cooperative: bool = False
+    cluster: tuple[int, ...] = (1, 1, 1)
+    dependent: bool = False
+    """Whether it was allowed to start before the launch ahead of it had ended."""
 
 
 _recordings: list[list[Launch]] = []
@@ -32,7 +35,7 @@ def _collect(keep_recording: bool) -> None:
     control.check(library.load().tegulaSimTakeLaunches(ctypes.byref(text), keep_recording))
     for line in (text.value or b"").decode(errors="replace").split("\n")[:-1]:
         fields = json.loads(line)
-        launch = Launch(**fields | {"grid": tuple(fields["grid"]), "block": tuple(fields["block"])})
+        launch = Launch(**fields | {name: tuple(fields[name]) for name in ("grid", "block", "cluster")})
         for launches in _recordings:
             launches.append(launch)
 

@@ -213,8 +213,6 @@ def test_every_launcher_reads_the_fault_record(path, tmp_path):
 
 @pytest.mark.parametrize("path", [through_python, through_xla, through_c])
 def test_a_cluster_reaches_the_driver(path, tmp_path):
-    """The simulator refuses it, so no launch gets warm. The warm path shares the handler's code."""
-
     def ask_for_clusters(stages, target, options):
         def cubin(ptx, metadata, assemble=stages["cubin"]):
             metadata.launch = dataclasses.replace(metadata.launch, cluster=(PROGRAMS, 1, 1))
@@ -224,10 +222,10 @@ def test_a_cluster_reaches_the_driver(path, tmp_path):
 
     with (
         hooked(tegula.hooks.edit_stages, ask_for_clusters),
-        pytest.raises(CudaError, match="NOT_SUPPORTED"),
+        sim.recording() as launches,
     ):
         path(CASES["plain"], *arrays(CASES["plain"]), tmp_path)
-    assert f"asks for {PROGRAMS} x 1 x 1" in sim.last_report()
+    assert {launch.cluster for launch in launches} == {(PROGRAMS, 1, 1)}
 
 
 def test_the_stored_description(tmp_path):

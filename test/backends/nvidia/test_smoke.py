@@ -11,7 +11,7 @@ from cuda.pathfinder import find_nvidia_header_directory
 
 import tegula
 import tegula.language as tl
-from bench.gpu_check.shards import FAMILIES
+from bench.gpu_check.shards import FAMILIES, families_of
 from examples import attention, descriptor_matmul, matmul, softmax
 from kernel_tools.launching import python_calls
 from tegula import cuda, sim
@@ -111,7 +111,8 @@ def test_these_kernels_touch_every_family_that_the_simulator_counts(copying, rng
             check(rng)
     source = (Path(__file__).parents[3] / "lib/Sim/Ptx/Counters.cpp").read_text()
     counted = re.findall(r'"(\w+)"', re.search(r"kClassNames\[\] = \{(.*?)\}", source, re.DOTALL)[1])
-    assert set(+sim.Profile(launches).total.instructions) == set(FAMILIES) == set(counted)
+    assert set(+sim.Profile(launches).total.instructions) == set(families_of("sm_90"))
+    assert set(FAMILIES) == set(counted)
 
 
 class Product:

@@ -12,14 +12,14 @@ using enum Type;
 using I = const Instruction &;
 using U = uint64_t;
 
-constexpr unsigned kWidestAccess = 16;
+constexpr unsigned kWidestAccess = 32;
 
 void locateAll(Warp &warp, I in, const Operand *address, Mask mask, Place *places) {
   warp.locateAll(in.space, address, mask, in.count * bytesOf(in.type), places);
 }
 
 bool needsChecks(const Warp &warp, I in) {
-  return in.space != Space::Global || warp.grid->launch.checkGlobalRaces;
+  return in.space != Space::Global || warp.grid->checksGlobal;
 }
 
 /// Lanes that watch one flag learn the same from it.
@@ -188,7 +188,12 @@ void takeAccess(Decoder &d) {
   d->count = 1 << (1 + d.choose({"v2", "v4", "v8"}));
   d->type = d.takeType();
   d.check(d->type != Pred && d->count * bytesOf(d->type) <= kWidestAccess,
-          "an access is 1 to 16 bytes wide");
+          "an access is 1 to 32 bytes wide");
+  if (d->count * bytesOf(d->type) == kWidestAccess) {
+    d.require(100);
+    d.check((d.name == "ld" || d.name == "st") && !windowOf(d->space) && d->space != Space::Const,
+            "only loads and stores of global memory are 32 bytes wide");
+  }
 }
 
 Class classOf(Space written, Space actual, bool stores) {
@@ -229,6 +234,8 @@ void decodeLoad(Decoder &d) {
 }
 
 void decodeStore(Decoder &d) {
+  if (d.take("async"))
+    return decodeAsyncStore(d);
   takeAccess(d);
   d.takeOrder(Order::Weak);
   d.choose({"wb", "cg", "cs", "wt"});
@@ -264,6 +271,8 @@ bool allows(Reduction operation, Type type, bool vector) {
 }
 
 void decodeAtomic(Decoder &d) {
+  if (d.name == "red" && d.take("async"))
+    return decodeAsyncStore(d);
   takeAccess(d);
   d.takeOrder(Order::Relaxed);
   d.take("noftz");

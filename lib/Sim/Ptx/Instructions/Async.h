@@ -1,6 +1,6 @@
 #pragma once
 
-// What copies, mbarriers and wgmma share.
+// What copies, mbarriers and the asynchronous products share.
 
 #include "Lanewise.h"
 
@@ -11,6 +11,17 @@ namespace tegula::sim {
 inline uint32_t swizzle(uint32_t address, unsigned span, unsigned firstRow = 0) {
   return address ^ (((address >> 7) - firstRow) << 4 & (span - 1));
 }
+
+/// Blackwell's other 128-byte swizzle, in which pieces of 32 bytes change places.
+inline uint32_t swizzleInPairs(uint32_t address) { return address ^ (address >> 2 & 0x60); }
+
+Place locateMbarrier(Warp &warp, unsigned lane, Space space, uint64_t address);
+
+/// The initialised mbarrier at `place`. The caller must check its own access to it.
+Mbarrier &mbarrierAt(Warp &warp, unsigned lane, const Place &place);
+
+/// For an operation that signals the mbarrier at `place`, and so uses it until it ends.
+void holdMbarrier(Warp &warp, Accessor by, const Place &place);
 
 /// The initialised mbarrier at the address in the two operands at `address`.
 Mbarrier &findMbarrier(Warp &warp, unsigned lane, Space space, const Operand *address);

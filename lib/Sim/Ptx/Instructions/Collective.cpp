@@ -89,16 +89,21 @@ void decodeMatch(Decoder &d) {
 void decodeWarpReduce(Decoder &d) {
   d.require(80);
   d->mode = d.chooseOne({"add", "min", "max", "and", "or", "xor"});
-  d.uniform(d->type = d.takeType({U32, S32, B32}), 1);
+  d.uniform(d->type = d.takeType({U32, S32, B32, F32}), 1);
+  if (d->type == F32) {
+    d.requireFamily({100});
+    d.check(d->mode == 1 || d->mode == 2, "floats have only .min and .max");
+    takeFoldModifiers(d);
+  }
   takeMembers(d);
   d->run = [](Warp &warp, I in, Mask mask) {
     uint32_t values[kLanes] = {}, total = 0;
     Mask reduced = 0;
     for (unsigned lane : Lanes{mask}) {
       if (Mask members = membersOf(warp, in, lane); members != reduced) {
-        total = warp.get(in.operands[1], firstLane(members));
+        total = startFold(in, warp.get(in.operands[1], firstLane(members)));
         for (unsigned other : Lanes{members & (members - 1)})
-          total = reduce(Reduction(in.mode), in.type, total, warp.get(in.operands[1], other));
+          total = fold(in, Reduction(in.mode), total, warp.get(in.operands[1], other));
         reduced = members;
       }
       values[lane] = total;
@@ -168,17 +173,6 @@ void runBarrier(Warp &warp, I in, Mask mask) {
     warp.state = Warp::AtBarrier;
   }
   program.releaseBarrier(barrier);
-}
-
-/// Every cluster is one program, so its barrier is the program's, taken at the wait.
-void decodeClusterBarrier(Decoder &d) {
-  d.require(90);
-  d.takeOrder(Order::Weak);
-  d->count = d.chooseOne({"arrive", "wait"});
-  d.addConstant(0, U32);
-  d.addConstant(0, U32);
-  if (!d->count)
-    d->run = doNothing;
 }
 
 void decodeBarrier(Decoder &d) {

@@ -232,17 +232,26 @@ void decodeTrap(Decoder &d) {
   d->run = [](Warp &warp, I, Mask mask) { warp.fault(Fault::Kind::Trap, firstLane(mask), "trap"); };
 }
 
+void decodeGridDependency(Decoder &d) {
+  d.require(90);
+  d->kind = Class::Control;
+  if (d.chooseOne({"wait", "launch_dependents"}))
+    d->run = [](Warp &warp, I, Mask mask) { warp.launchDependents(firstLane(mask)); };
+  else
+    d->run = [](Warp &warp, I, Mask mask) {
+      warp.pass(mask, kPredecessorEnded);
+      warp.program->waitedForPredecessor = true;
+    };
+}
+
 /// Instructions that only change when things happen.
 void decodeHint(Decoder &d) {
   d->kind = Class::Control;
   d->run = doNothing;
   if (d.name == "nanosleep") {
     d.source(d.takeType({Type::U32}));
-  } else if (d.name == "griddepcontrol") {
-    d.require(90);
-    d.chooseOne({"launch_dependents", "wait"});
   } else {
-    d.requireHopper();
+    d.requireFamily({90, 100, 120});
     d.chooseOne({"inc", "dec"});
     d.expect("sync");
     d.expect("aligned");
@@ -261,7 +270,7 @@ void addControlOpcodes(Opcodes &opcodes) {
                   {"trap", decodeTrap},
                   {"brkpt", decodeTrap},
                   {"nanosleep", decodeHint},
-                  {"griddepcontrol", decodeHint},
+                  {"griddepcontrol", decodeGridDependency},
                   {"setmaxnreg", decodeHint}});
 }
 

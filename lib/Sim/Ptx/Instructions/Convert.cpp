@@ -85,13 +85,20 @@ void decodeIntegerToInteger(Decoder &d) {
 
 void decodeFloatToFloat(Decoder &d, bool rounded) {
   Type to = elementOf(d->type), from = elementOf(d->sourceType);
-  if (bytesOf(to) == 1 || bytesOf(from) == 1)
+  if (to >= E2M1 || from >= E2M1 || (bytesOf(to) == 1 && from == BF16) ||
+      (bytesOf(from) == 1 && to == BF16))
+    d.requireFamily({100, 120});
+  else if (bytesOf(to) == 1 || bytesOf(from) == 1)
     d.require(89);
   else if ((to == BF16 && from != F32) || (from == BF16 && to != F32))
     d.require(90);
   d.check(rounded || (bytesOf(to) >= bytesOf(from) && to != TF32),
           "a rounding modifier is missing");
-  d.check(bytesOf(to) > 1 || (d->finite && isPair(d->type)), "fp8 needs a pair and .satfinite");
+  d.check(bytesOf(to) > 1 || ((d->finite || to == UE8M0) && isPair(d->type)),
+          "fp8 and narrower types need a pair and .satfinite");
+  d.check(to != UE8M0 || d->rounding == Rounding::Zero || d->rounding == Rounding::Up,
+          "ue8m0 needs .rz or .rp");
+  d.check(d->type != F32x2 && d->sourceType != F32x2, "these types cannot be converted");
   if (isPair(d->sourceType)) {
     d.check(isPair(d->type), "a pair converts only to a pair");
     return setPerLane(d, [](I in, U a) {
@@ -179,13 +186,9 @@ void decodeConvertAddress(Decoder &d) {
   Space space = d.takeSpace();
   d.check(space != Space::Generic, "a state space is missing");
   d.result(d.takeType({U64}));
-  Argument source = d.next();
-  U offset = 0;
-  if (source.kind == Argument::Symbol) {
-    offset = std::exchange(source.literal.bits, 0);
-    space = source.variable.space;
-  }
-  d.addSource(source, U64);
+  if (d.peek().kind == Argument::Symbol)
+    space = d.peek().variable.space;
+  U offset = d.addBase(d.next(), U64);
   d.addConstant(offset + (fromGeneric ? -windowOf(space) : windowOf(space)), U64);
   d->run = vectorised<U, U, U>([](U address, U window) { return address + window; });
 }
@@ -195,7 +198,11 @@ void decodeIsSpace(Decoder &d) {
   d.check(d->space != Space::Generic && d->space != Space::Const, "the simulator lacks this space");
   d.result(Pred);
   d.source(U64);
-  setPerLane(d, [](I in, U address) { return address >> 48 == windowOf(in.space) >> 48; });
+  d->operands.push_back({kRank, Bank::Special});
+  setPerLane(d, [](I in, U address, U rank) {
+    return address >> 48 == windowOf(in.space) >> 48 &&
+           (in.space != Space::Shared || in.reachesPeers || rankOf(address) == rank);
+  });
 }
 
 } // namespace

@@ -37,13 +37,14 @@ void decodeFence(Decoder &d) {
   d->run = [](Warp &warp, I, Mask mask) { warp.fence(mask); };
   d.choose({"sc", "gl"});
   d.takeOrder(Order::AcquireRelease);
-  if (d.take("mbarrier_init"))
+  if (d.choose({"mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"}) >=
+      0)
     d.require(90);
   if (!d.take("proxy") || d.take("alias"))
     return;
   d.require(90);
-  if (d.chooseOne({"async", "tensormap::generic"}) == 0) {
-    d->space = d.takeSpace();
+  if (unsigned proxy = d.chooseOne({"async", "async::generic", "tensormap::generic"}); proxy < 2) {
+    d->space = proxy ? Space::Shared : d.takeSpace();
     d->run = runProxyFence;
   } else if (d->order == Order::Acquire) {
     d.address(Space::Generic);

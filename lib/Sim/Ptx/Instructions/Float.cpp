@@ -3,6 +3,7 @@
 
 #include "Approximations.h"
 #include "Lanewise.h"
+#include "Reduction.h"
 
 namespace tegula::sim {
 namespace {
@@ -106,7 +107,10 @@ U computeElement(I in, Type type, U a, U b, U c) {
 U computeLane(I in, U a, U b, U c) {
   Type element = elementOf(in.type);
   U low = computeElement(in, element, a, b, c);
-  return isPair(in.type) ? low | computeElement(in, element, a >> 16, b >> 16, c >> 16) << 16 : low;
+  unsigned half = bitsOf(element);
+  return isPair(in.type)
+             ? low | computeElement(in, element, a >> half, b >> half, c >> half) << half
+             : low;
 }
 
 /// Gives the fp32 operations that kernels spend their time in a loop each.
@@ -133,6 +137,24 @@ void runFma(Warp &warp, I in, Mask mask) {
   warp.setLanes(in.operands[0], values, mask);
 }
 
+/// A 64-bit register is two rows of floats, whichever lanes they belong to.
+void runPairs(Warp &warp, I in, Mask mask) {
+  const float *a = warp.row<float>(in.operands[1]), *b = warp.row<float>(in.operands[2]);
+  float values[2 * kLanes];
+  auto each = [&](auto op) {
+    for (unsigned i = 0; i < 2 * kLanes; ++i)
+      values[i] = canonical(op(a[i], b[i]));
+  };
+  if (in.mode == Fma)
+    for (unsigned at : {0u, kLanes})
+      fuseRows(values + at, a + at, b + at, warp.row<float>(in.operands[3]) + at);
+  else
+    in.mode == Add        ? each(std::plus())
+    : in.mode == Subtract ? each(std::minus())
+                          : each(std::multiplies());
+  warp.setLanes(in.operands[0], reinterpret_cast<U *>(values), mask);
+}
+
 Handler plainSingleHandler(Operation operation) {
   auto binary = [](auto op) { return vectorised<float, float, float>(op); };
   switch (operation) {
@@ -153,8 +175,13 @@ Handler plainSingleHandler(Operation operation) {
 
 Type takeFloat(Decoder &d) {
   d->kind = Class::Float;
-  d->type = d.takeType({F16, F16x2, BF16, BF16x2, F32, F64});
+  d->type = d.takeType({F16, F16x2, BF16, BF16x2, F32, F32x2, F64});
   d->flush = d.take("ftz");
+  if (d->type == F32x2) {
+    d.require(100);
+    d.check(d.name == "add" || d.name == "sub" || d.name == "mul" || d.name == "fma",
+            "the type is not allowed");
+  }
   return d->type;
 }
 
@@ -165,9 +192,42 @@ void finish(Decoder &d, Operation operation, unsigned sources) {
   if (d->type == F32)
     specialise<Minimum, Maximum, FullDivide, Exp2>(d);
   d->run = d->type == F32 && !d->flush && !d->saturate ? plainSingleHandler(operation) : runPerLane;
+  if (d->type == F32x2 && !d->flush)
+    d->run = runPairs;
   d.check(bytesOf(elementOf(d->type)) > 2 || d->rounding == Rounding::NearestEven,
           "16-bit arithmetic only rounds to nearest");
   useHostRounding(d);
+}
+
+/// An fp32 sum whose other operands have 16 bits.
+void decodeMixed(Decoder &d, Type narrow) {
+  d.require(100);
+  d->sourceType = narrow;
+  d->mode = d.name == "add" ? Add : d.name == "sub" ? Subtract : Fma;
+  d.result(F32);
+  d.source(narrow);
+  if (d->mode == Fma)
+    d.source(narrow);
+  d.source(F32);
+  setPerLane(d, [](I in, U a, U b, U c) {
+    auto widened = [&](U bits) {
+      return std::bit_cast<uint32_t>(float(decodeFloat(bits, in.sourceType)));
+    };
+    return computeSingle(in, Operation(in.mode), widened(a), in.mode == Fma ? widened(b) : b, c);
+  });
+  useHostRounding(d);
+}
+
+void decodeExtremeOfThree(Decoder &d) {
+  d.require(100);
+  takeFoldModifiers(d);
+  d.uniform(F32, 3);
+  d->mode = uint32_t(d.name == "min" ? Reduction::Min : Reduction::Max);
+  setPerLane(d, [](I in, U a, U b, U c) {
+    auto read = [&](U bits) { return in.flush ? flushSubnormal(bits, F32) : bits; };
+    Reduction operation{in.mode};
+    return fold(in, operation, fold(in, operation, startFold(in, read(a)), read(b)), read(c));
+  });
 }
 
 void decodeSign(Decoder &d) {
@@ -253,6 +313,8 @@ void decodeFloatArithmetic(Decoder &d) {
   if (name == "div")
     return decodeDivide(d);
   if (name == "min" || name == "max") {
+    if (d->type == F32 && d.arguments.size() == 4)
+      return decodeExtremeOfThree(d);
     d->count = element != F64 && d.take("NaN") ? kKeepNan : 0;
     if (d.take("xorsign")) {
       d.require(86);
@@ -263,6 +325,9 @@ void decodeFloatArithmetic(Decoder &d) {
   }
   bool rounded = d.takeRounding();
   d->saturate = (element == F32 || element == F16) && d.take("sat");
+  if (d->type == F32 && (name == "add" || name == "sub" || name == "fma"))
+    if (int narrow = d.choose({"f16", "bf16"}); narrow >= 0)
+      return decodeMixed(d, narrow ? BF16 : F16);
   if (name == "fma" || name == "mad") {
     d.check(rounded, "a rounding modifier is missing");
     d->relu = bytesOf(element) == 2 && d.take("relu");
@@ -280,7 +345,10 @@ void fuseIntoSum(Instruction &sum, unsigned side, const Instruction &product) {
                   sum.operands[3 - side]};
   sum.mode = Fma;
   sum.contraction = Contraction::None;
-  sum.run = sum.type == F32 && !sum.flush && !sum.count ? runFma : runPerLane;
+  sum.run = sum.flush || sum.count ? runPerLane
+            : sum.type == F32      ? runFma
+            : sum.type == F32x2    ? runPairs
+                                   : runPerLane;
 }
 
 void addFloatOpcodes(Opcodes &opcodes) {

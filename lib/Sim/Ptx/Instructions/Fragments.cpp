@@ -40,6 +40,13 @@ Shape takeShape(Decoder &d) {
   return shape;
 }
 
+void expandChunk(const void *packed, unsigned bits, unsigned shift, uint8_t *out) {
+  unsigned __int128 all = 0;
+  std::memcpy(&all, packed, 2 * bits);
+  for (unsigned i = 0; i < 16; ++i, all >>= bits)
+    out[i] = (all & lowBits(bits)) << shift;
+}
+
 void decodeElements(const void *packed, unsigned count, Type type, float *out) {
   switch (type) {
   case F16:
@@ -50,6 +57,20 @@ void decodeElements(const void *packed, unsigned count, Type type, float *out) {
     return decodeEach<uint8_t>(packed, count, out, [](uint32_t x) { return e4m3ToFloat(x); });
   case E5M2:
     return decodeEach<uint8_t>(packed, count, out, [](uint32_t x) { return halfToFloat(x << 8); });
+  case E2M1:
+    return decodeEach<uint8_t>(packed, count, out,
+                               [](uint32_t x) { return tinyToFloat<2, 1>(x >> 2); });
+  case E2M3:
+    return decodeEach<uint8_t>(packed, count, out, [](uint32_t x) { return tinyToFloat<2, 3>(x); });
+  case E3M2:
+    return decodeEach<uint8_t>(packed, count, out, [](uint32_t x) { return tinyToFloat<3, 2>(x); });
+  case E2M1x2: {
+    static constexpr float kValues[] = {0,    0.5,  1,  1.5,  2,  3,  4,  6,
+                                        -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+    for (unsigned i = 0; i < count; ++i)
+      out[i] = kValues[static_cast<const uint8_t *>(packed)[i / 2] >> i % 2 * 4 & 15];
+    return;
+  }
   case S8:
     return decodeEach<int8_t>(packed, count, out, [](int x) { return x; });
   case U8:
@@ -63,8 +84,8 @@ void decodeElements(const void *packed, unsigned count, Type type, float *out) {
 
 void readOperand(const Warp &warp, const Operand *registers, Type type, unsigned rows,
                  unsigned depth, float *out) {
-  unsigned width = 16 / bytesOf(type);
-  float block[8 * 16];
+  unsigned width = chunkWidth(type);
+  float block[8 * 32];
   for (unsigned left = 0; left < depth; left += width) {
     for (unsigned top = 0; top < rows; top += 8) {
       decodeElements(warp.row<uint32_t>(*registers++), 8 * width, type, block);
@@ -76,7 +97,8 @@ void readOperand(const Warp &warp, const Operand *registers, Type type, unsigned
 }
 
 void accumulate(Warp &warp, const Instruction &in, const Operand *d, const Operand *c,
-                const float *a, const float *b, Shape shape) {
+                const float *a, const float *b, Shape shape, const Scales *scales) {
+  Product product{in.kind, in.type, in.sourceType, in.otherType};
   unsigned count = accumulatorRegisters(in.type, shape.m, shape.n);
   // Results are written last, since d and c may share registers in any order.
   Row results[kWidest / 2];
@@ -91,19 +113,19 @@ void accumulate(Warp &warp, const Instruction &in, const Operand *d, const Opera
   using Word = uint32_t;
   if (in.type == S32) {
     multiplyIntegers(sums, a, b, shape);
-    each(false, [&](Word &word, unsigned, float product) {
-      int64_t sum = int32_t(word) + int64_t(product);
+    each(false, [&](Word &word, unsigned, float term) {
+      int64_t sum = int32_t(word) + int64_t(term);
       word = in.finite ? std::clamp<int64_t>(sum, INT32_MIN, INT32_MAX) : sum;
     });
   } else if (in.type == F16) {
     each(true, [](Word word, unsigned shift, float &sum) { sum = halfToFloat(word >> shift); });
-    addFloatProducts(warp.grid->launch, in, sums, a, b, shape);
+    addFloatProducts(warp.grid->launch, product, sums, a, b, shape, scales);
     each(true, [](Word &word, unsigned shift, float sum) {
       word = (word & ~(0xffffu << shift)) | encodeFloat(sum, F16) << shift;
     });
   } else {
     each(false, [](Word word, unsigned, float &sum) { sum = asFloat(word); });
-    addFloatProducts(warp.grid->launch, in, sums, a, b, shape);
+    addFloatProducts(warp.grid->launch, product, sums, a, b, shape, scales);
     each(false, [](Word &word, unsigned, float sum) { word = std::bit_cast<Word>(sum); });
   }
   for (unsigned i = 0; i < count; ++i)

@@ -12,8 +12,14 @@ namespace tegula::sim {
 
 Shape takeShape(Decoder &decoder);
 
+/// The elements in 16 bytes of an operand.
+constexpr unsigned chunkWidth(Type type) { return type == Type::E2M1x2 ? 32 : 16 / bytesOf(type); }
+
+/// Spreads 16 elements of 4 or 6 `bits` over a byte each, moved left by `shift`.
+void expandChunk(const void *packed, unsigned bits, unsigned shift, uint8_t *out);
+
 /// Converts `count` packed elements, which fill whole chunks of 16 bytes. Every type below fp64
-/// fits a float, as do integer products.
+/// fits a float, as do integer products. An e2m1 with a byte of its own is in the middle of it.
 void decodeElements(const void *packed, unsigned count, Type type, float *out);
 
 /// Reads an operand of `rows` (8 or 16) by `depth` into a row-major matrix.
@@ -22,7 +28,7 @@ void readOperand(const Warp &warp, const Operand *registers, Type type, unsigned
 
 /// d = a * b + c for a warp's `rows` by `columns` block. `c` is null to start from zero.
 void accumulate(Warp &warp, const Instruction &instruction, const Operand *d, const Operand *c,
-                const float *a, const float *b, Shape shape);
+                const float *a, const float *b, Shape shape, const Scales *scales = nullptr);
 
 /// The number of accumulator registers in each lane.
 inline unsigned accumulatorRegisters(Type type, unsigned rows, unsigned columns) {

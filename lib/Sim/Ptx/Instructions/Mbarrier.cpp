@@ -11,23 +11,16 @@ using U = uint64_t;
 
 constexpr U kMark = 0x726569727261626d, kMostCount = (1 << 20) - 1;
 
-Place locateMbarrier(Warp &warp, unsigned lane, Space space, const Operand *address) {
-  Place place = warp.locate(lane, space, warp.addressAt(address, lane), 8, 8);
-  if (place.space != Space::Shared)
-    warp.fault(Fault::Kind::IllegalAddress, lane, "an mbarrier must be in shared memory");
-  return place;
-}
-
 void runInitialise(Warp &warp, I in, Mask mask) {
   for (unsigned lane : Lanes{mask}) {
-    Place place = locateMbarrier(warp, lane, in.space, &in.operands[0]);
+    Place place = locateMbarrier(warp, lane, in.space, warp.addressAt(&in.operands[0], lane));
     U count = warp.get(in.operands[2], lane);
     if (!count || count > kMostCount)
       warp.fault(Fault::Kind::IllegalInstruction, lane, "an mbarrier's count is 1 to 2^20 - 1");
     warp.store(lane, place, &kMark, 8);
-    Mbarrier &barrier = warp.program->mbarriers[place.address];
+    Mbarrier &barrier = warp.reach(lane, rankOf(place.address)).mbarriers[offsetOf(place.address)];
     if (!barrier.actor)
-      barrier.actor = warp.program->newActors(warp, 1);
+      barrier.actor = warp.cluster->newActors(warp, 1);
     barrier.expected = barrier.pending = count;
     barrier.phase = barrier.bytes = 0;
     barrier.arriving.clear();
@@ -39,7 +32,8 @@ void runInvalidate(Warp &warp, I in, Mask mask) {
   // Several threads may invalidate one barrier, so it need not still be valid.
   for (unsigned lane : Lanes{mask}) {
     U nothing = ~0ull;
-    warp.store(lane, locateMbarrier(warp, lane, in.space, &in.operands[0]), &nothing, 8);
+    warp.store(lane, locateMbarrier(warp, lane, in.space, warp.addressAt(&in.operands[0], lane)),
+               &nothing, 8);
   }
 }
 
@@ -64,7 +58,7 @@ void runArrive(Warp &warp, I in, Mask mask) {
     Mbarrier &barrier = *barriers[lane];
     U amount = warp.get(in.operands[3], lane), arrivals = in.mode & kExpectsBytes ? 1 : amount;
     if (in.order == Order::Relaxed) {
-      barrier.arriving.join(warp.grid->history, warp.fencesOf(lane).releasedToProgram);
+      barrier.arriving.join(warp.grid->history, warp.fencesOf(lane).released(Scope::Program));
     } else if (unreleased >> lane & 1) {
       Mask together = lanesTogether(warp, &in.operands[1], unreleased);
       warp.release(together, barrier.arriving);
@@ -94,6 +88,9 @@ void runTest(Warp &warp, I in, Mask mask) {
     // Lanes nearly always wait together, and checking the first and the last stands for them all.
     Mask together = lanesTogether(warp, &in.operands[1], mask), passed = 0;
     findMbarrier(warp, firstLane(together), in.space, &in.operands[1]);
+    if (rankOf(warp.addressAt(&in.operands[1], firstLane(together))) != warp.program->rank)
+      warp.fault(Fault::Kind::IllegalAddress, firstLane(together),
+                 "a thread can wait only at an mbarrier of its own program");
     const Mbarrier &barrier =
         findMbarrier(warp, std::bit_width(together) - 1, in.space, &in.operands[1]);
     for (unsigned lane : Lanes{together}) {
@@ -106,8 +103,9 @@ void runTest(Warp &warp, I in, Mask mask) {
       failed = U(barrier.actor) << 32 | barrier.clock;
     if (in.order == Order::Relaxed)
       for (unsigned lane : Lanes{passed})
-        warp.fencesOf(lane).observedInProgram.join(
-            history, barrier.completed.publish(history, warp.program->number));
+        warp.fencesOf(lane)
+            .observed(Scope::Program)
+            .join(history, barrier.completed.publish(history, warp.cluster->number));
     else if (passed)
       warp.update(passed, [&](Knowledge &each) { each.join(history, barrier.completed); });
     mask &= ~together;
@@ -156,16 +154,32 @@ void decodeMbarrier(Decoder &d) {
 
 } // namespace
 
-Mbarrier &findMbarrier(Warp &warp, unsigned lane, Space space, const Operand *address) {
-  Place place = locateMbarrier(warp, lane, space, address);
-  auto found = warp.program->mbarriers.find(place.address);
-  if (found == warp.program->mbarriers.end() || std::memcmp(place.bytes, &kMark, 8))
+Place locateMbarrier(Warp &warp, unsigned lane, Space space, U address) {
+  Place place = warp.locate(lane, space, address, 8, 8);
+  if (place.space != Space::Shared)
+    warp.fault(Fault::Kind::IllegalAddress, lane, "an mbarrier must be in shared memory");
+  return place;
+}
+
+Mbarrier &mbarrierAt(Warp &warp, unsigned lane, const Place &place) {
+  auto &mbarriers = warp.cluster->programs[rankOf(place.address)].mbarriers;
+  auto found = mbarriers.find(offsetOf(place.address));
+  if (found == mbarriers.end() || std::memcmp(place.bytes, &kMark, 8))
     warp.fault(Fault::Kind::Hazard, lane,
                "use of an mbarrier that is not initialised, or was invalidated or overwritten");
-  Accessor by = warp.accessor(lane);
+  return found->second;
+}
+
+void holdMbarrier(Warp &warp, Accessor by, const Place &place) {
   by.stamp.proxy = Proxy::Neither;
   warp.checkRead(by, place, 8);
-  return found->second;
+}
+
+Mbarrier &findMbarrier(Warp &warp, unsigned lane, Space space, const Operand *address) {
+  Place place = locateMbarrier(warp, lane, space, warp.addressAt(address, lane));
+  Mbarrier &barrier = mbarrierAt(warp, lane, place);
+  holdMbarrier(warp, warp.accessor(lane), place);
+  return barrier;
 }
 
 void advance(Warp &warp, unsigned lane, Mbarrier &barrier, uint64_t arrivals, int64_t bytes) {

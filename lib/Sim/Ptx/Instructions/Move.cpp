@@ -54,6 +54,8 @@ void decodeMove(Decoder &d) {
     if (d->count == 2 && part == B16)
       d->run = vectorised<uint32_t, uint32_t, uint32_t>(
           [](uint32_t low, uint32_t high) { return (low & 0xffff) | high << 16; });
+    else if (part == B32)
+      d->run = vectorised<U, uint32_t, uint32_t>([](U low, U high) { return low | high << 32; });
     else
       setPerLane(d, [](I in, U a, U b, U c, U e) {
         U bits = lowBits(in.mode);
@@ -63,11 +65,8 @@ void decodeMove(Decoder &d) {
              (source.name.starts_with("%clock") || source.name.starts_with("%globaltimer"))) {
     d->mode = d.next().name.ends_with("_hi") ? 32 : 0;
     d->run = runClock;
-  } else if (source.kind == Argument::Symbol && source.literal.bits) {
-    Argument base = d.next();
-    U offset = std::exchange(base.literal.bits, 0);
-    d.addSource(base, type);
-    d.addConstant(offset, type);
+  } else if (source.kind == Argument::Symbol) {
+    d.addConstant(d.addBase(d.next(), type), type);
     setPerLane(d, [](I, U a, U b) { return a + b; });
   } else {
     d.source(type);

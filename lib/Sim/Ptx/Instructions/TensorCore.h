@@ -13,9 +13,23 @@ struct Shape {
   unsigned m = 0, n = 0, k = 0;
 };
 
-/// sums += a * b for row-major matrices, as the launch's chip does it for a float `instruction`.
-void addFloatProducts(const Launch &launch, const Instruction &instruction, float *sums,
-                      const float *a, const float *b, Shape shape);
+/// What is multiplied, and by which class of instruction. E2M1x2 stands for unpadded 4-bit
+/// elements.
+struct Product {
+  Class unit;
+  Type result, a, b;
+};
+
+/// The factors of a block-scaled product: `count` for each row of A, and for each column of B.
+struct Scales {
+  Type type;
+  unsigned count;
+  const float *a, *b;
+};
+
+/// sums += a * b for row-major matrices of at most 16 rows, as the launch's chip does it.
+void addFloatProducts(const Launch &launch, const Product &product, float *sums, const float *a,
+                      const float *b, Shape shape, const Scales *scales);
 
 /// sums = a * b, for 8-bit integers, whose sums a float holds exactly.
 void multiplyIntegers(float *sums, const float *a, const float *b, Shape shape);

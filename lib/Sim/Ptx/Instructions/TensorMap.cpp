@@ -13,7 +13,7 @@ constexpr unsigned kMapBytes = 128;
 
 // clang-format off
 enum Field : uint32_t {
-  Address, Rank, ElementType, Interleave, Swizzle, Fill, Box, Size, Stride, ElementStride
+  Address, Rank, ElementType, Interleave, Swizzle, Atomicity, Fill, Box, Size, Stride, ElementStride
 };
 // clang-format on
 
@@ -38,6 +38,9 @@ void replace(TensorMap &map, Field field, unsigned axis, U value) {
     break;
   case Swizzle:
     map.swizzle = small;
+    break;
+  case Atomicity:
+    map.atomicity = small;
     break;
   case Fill:
     map.oobFill = small;
@@ -100,11 +103,12 @@ void decodeTensorMap(Decoder &d) {
     d->run = runPublish;
     return;
   }
-  d.requireHopper();
+  d.requireFamily({90, 100, 120});
   d.expect("tile");
   d.expect("b1024");
   d->mode = d.chooseOne({"global_address", "rank", "elemtype", "interleave_layout", "swizzle_mode",
-                         "fill_mode", "box_dim", "global_dim", "global_stride", "element_stride"});
+                         "swizzle_atomicity", "fill_mode", "box_dim", "global_dim", "global_stride",
+                         "element_stride"});
   d->space = d.address(d.takeSpace());
   U axis = d->mode >= Box ? d.immediate() : 0;
   d.check(axis < (d->mode == Stride ? 4 : 5), "there is no such axis");

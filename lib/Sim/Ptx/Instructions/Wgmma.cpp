@@ -3,8 +3,8 @@
 // Operands: the accumulator, A (a descriptor or four registers), B's descriptor, and whether to add
 // to the accumulator. `count` is N.
 
-#include "Async.h"
 #include "Fragments.h"
+#include "SharedMatrix.h"
 
 #include <span>
 
@@ -15,55 +15,8 @@ using enum Type;
 using I = const Instruction &;
 using U = uint64_t;
 
-constexpr unsigned kRows = 64, kWarpRows = 16, kDepthBytes = 32, kChunk = 16;
+constexpr unsigned kRows = 64, kWarpRows = 16, kDepthBytes = 32;
 enum Mode : uint32_t { kInRegisters = 1, kNegate = 2, kTransposeA = 4, kTransposeB = 8 };
-
-struct Descriptor {
-  explicit Descriptor(U bits)
-      : start((bits & 0x3fff) << 4), leading((bits >> 16 & 0x3fff) << 4),
-        stride((bits >> 32 & 0x3fff) << 4), firstRow(bits >> 49 & 7),
-        span(bits >> 62 ? 256 >> (bits >> 62) : kChunk) {}
-
-  /// The manual's canonical layouts, in chunks of 16 bytes. This one has K within a chunk.
-  uint32_t alongK(unsigned row, unsigned chunk) const {
-    return place(row / 8 * stride + row % 8 * span + chunk * (span == kChunk ? leading : kChunk));
-  }
-  /// And this one has M or N within a chunk.
-  uint32_t alongRows(unsigned chunk, unsigned k) const {
-    if (span == kChunk)
-      return place(chunk * stride + k / 8 * leading + k % 8 * kChunk);
-    return place(chunk * kChunk / span * leading + chunk * kChunk % span + k / 8 * stride +
-                 k % 8 * span);
-  }
-  uint32_t place(uint32_t offset) const { return swizzle(start + offset, span, firstRow); }
-
-  uint32_t start, leading, stride, firstRow, span;
-};
-
-/// Reads `rows` by K elements; element (row, k) goes to out[row * rowStep + k * depthStep].
-void readShared(Warp &warp, const Accessor &by, Descriptor descriptor, Type type, bool transposed,
-                unsigned rows, float *out, unsigned rowStep, unsigned depthStep) {
-  unsigned width = kChunk / bytesOf(type);
-  auto read = [&](uint32_t address, float *to, unsigned step) {
-    Place place = warp.locate(0, Space::Shared, address, kChunk, kChunk);
-    warp.checkRead(by, place, kChunk);
-    float values[kChunk];
-    decodeElements(place.bytes, width, type, values);
-    for (unsigned i = 0; i < width; ++i)
-      to[i * step] = values[i];
-  };
-  if (transposed) {
-    for (unsigned k = 0; k < 2 * width; ++k)
-      for (unsigned chunk = 0; chunk < rows / width; ++chunk)
-        read(descriptor.alongRows(chunk, k), out + chunk * width * rowStep + k * depthStep,
-             rowStep);
-  } else {
-    for (unsigned row = 0; row < rows; ++row)
-      for (unsigned chunk = 0; chunk < 2; ++chunk)
-        read(descriptor.alongK(row, chunk), out + row * rowStep + chunk * width * depthStep,
-             depthStep);
-  }
-}
 
 U uniformValue(std::span<Warp> group, Operand operand) {
   U value = group[0].get(operand, 0);
@@ -90,7 +43,7 @@ void markRegisters(Warp &warp, I in, unsigned accumulators) {
 void multiplyTogether(std::span<Warp> group, I in) {
   Warp &leader = group[0];
   if (!leader.wgmma.actor)
-    leader.wgmma.actor = leader.program->newActors(leader, kGroupWarps);
+    leader.wgmma.actor = leader.cluster->newActors(leader, kGroupWarps);
   // Any warp may read any of the data, so every one of them must have synchronised with it.
   Knowledge known = leader.knows;
   const Knowledge *eachKnows[kGroupWarps];
@@ -106,11 +59,12 @@ void multiplyTogether(std::span<Warp> group, I in) {
   unsigned accumulators = accumulatorRegisters(in.type, kWarpRows, shape.n);
   const Operand *d = in.operands.data(), *a = d + accumulators, *b = &in.operands.end()[-2];
   float left[kRows * kDepthBytes], right[kDepthBytes * 256];
+  auto matrix = [&](Operand descriptor) {
+    return SharedMatrix(uniformValue(group, descriptor) & ~(1ull << 61), leader.program->rank);
+  };
   if (!(in.mode & kInRegisters))
-    readShared(leader, by, Descriptor(uniformValue(group, *a)), in.sourceType,
-               in.mode & kTransposeA, kRows, left, shape.k, 1);
-  readShared(leader, by, Descriptor(uniformValue(group, *b)), in.otherType, in.mode & kTransposeB,
-             shape.n, right, 1, shape.n);
+    matrix(*a).read(leader, by, in.sourceType, in.mode & kTransposeA, kRows, left, shape.k, 1);
+  matrix(*b).read(leader, by, in.otherType, in.mode & kTransposeB, shape.n, right, 1, shape.n);
   for (unsigned i = 0; in.mode & kNegate && i < shape.k * shape.n; ++i)
     right[i] = -right[i];
   bool adds = uniformValue(group, in.operands.back()) & 1;
@@ -203,7 +157,7 @@ void decodeProduct(Decoder &d) {
 }
 
 void decodeWgmma(Decoder &d) {
-  d.requireHopper();
+  d.requireFamily({90});
   d.expect("sync");
   d.expect("aligned");
   d->flow = Flow::Aligned;
