@@ -7,9 +7,11 @@ import time
 import warnings
 
 import filelock
+import numpy as np
 import pytest
 
 import tegula
+import tegula.language as tl
 from kernel_tools.launching import add_source, finish, hooked, operands, start, write_script
 from tegula import cli
 from tegula.compiler import CacheWarning, cache
@@ -33,6 +35,21 @@ def test_an_entry_is_one_private_file(empty_cache):
     assert [compile_and_check(), compile_and_check()] == [False, True]
     (entry,) = empty_cache.iterdir()
     assert stat.S_IMODE(empty_cache.stat().st_mode) == 0o700 and stat.S_IMODE(entry.stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("order", [(4, 8, 2), (8, 4, 2)])
+def test_a_gpus_options_need_no_second_compile_for_the_cpu_unless_the_kernel_reads_them(empty_cache, order):
+    @tegula.jit
+    def report(out, READS: tl.constexpr):
+        tl.store(out, tl.extra.cuda.num_warps() if READS else 1)
+
+    for reads in (False, True):
+        with hooked(tegula.hooks.compile_listener) as events:
+            for warps in order:
+                out = np.zeros(1, np.int32)
+                kernel = report[(1,)](out, reads, num_warps=warps)
+                assert out[0] == (warps if reads else 1) and kernel.metadata.num_warps == warps
+        assert [each["cache_hit"] for each in events] == [False, not reads, not reads]
 
 
 def test_every_truncation_and_flipped_byte_is_noticed(empty_cache):

@@ -258,6 +258,8 @@ Launcher: TypeAlias = Callable[[Grid, Sequence[Buffer | int | float], int | None
 class Backend(abc.ABC):
     target: str
     """In full, such as "cuda:sm_90"."""
+    idle_options: frozenset[str] = frozenset()
+    """Those that its stages never read. Kernels that differ only in them are compiled once."""
 
     @abc.abstractmethod
     def fingerprint(self, options: Options) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import sys
 import time
@@ -25,6 +26,8 @@ from tegula.frontend.dependencies import Dependencies
 from tegula.interrupts import uninterrupted
 from tegula.targets import Target
 
+_READS_IDLE_OPTIONS = "reads_idle_options"
+
 
 @dataclass
 class CompileTimes:
@@ -42,6 +45,18 @@ class CompileTimes:
     @property
     def total(self) -> int:
         return self.ir_initialization + self.total_lowering + self.store_results
+
+
+class _WatchedOptions:
+    """Tells which of them the kernel itself has read, as `tl.extra.cuda.num_warps()` does."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.read: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        self.read.add(name)
+        return getattr(self._options, name)
 
 
 class Request:
@@ -67,23 +82,31 @@ class Request:
         inherited = vars(described.options) | {"ir_override": None} if described else {}
         self.options = Options.resolve({**inherited, **given})
 
-        # An override is matched to a kernel without its own path or the compiler's version.
-        choices = repr(vars(self.options) | {"ir_override": None})
+        self.front_end_options: Any = _WatchedOptions(self.options)
         self._dependencies = source.dependencies() if isinstance(source, ASTSource) else None
-        digest = source.hash(self._dependencies) if isinstance(source, ASTSource) else source.hash()
-        identity = digest_of(digest, self.target, choices)
-        self.folder_name = f"{ir_files.file_name(source.name)}-{identity[:16]}"
+        self._digests = [source.hash(self._dependencies) if isinstance(source, ASTSource) else source.hash()]
+        self.folder_name = f"{ir_files.file_name(source.name)}-{self._identity(self.options)[:16]}"
         folder = Path(settings.override_dir, self.folder_name) if settings.override_dir else None
         self.overrides = ir_files.find_overrides(folder, self.options)
         self.traced: str | None = None
         """The front end's output, where only that can tell what compile-time Python has read."""
         if self._dependencies is not None and not self._dependencies.is_complete:
             self.traced = self._trace()
-            arguments = Dependencies(tuple(source.arguments.items())).portable_digest
-            identity = digest_of(self.traced, arguments, self.target, choices)
-        self.key = digest_of(
-            identity,
-            backend_digest(self.backend, self.options),
+            self._digests = [self.traced, Dependencies(tuple(source.arguments.items())).portable_digest]
+        self.key = self._key(self.options)
+        idle = self.backend.idle_options if isinstance(source, ASTSource) and not self.overrides else ()
+        usual = dataclasses.replace(self.options, **{name: getattr(Options, name) for name in idle})
+        self.usual_key = self.key if usual == self.options else self._key(usual)
+        """Of the same kernel, with the defaults of the options that the back end does not read."""
+
+    def _identity(self, options: Options) -> str:
+        """An override is matched to a kernel without its own path or the compiler's version."""
+        return digest_of(*self._digests, self.target, repr(vars(options) | {"ir_override": None}))
+
+    def _key(self, options: Options) -> str:
+        return digest_of(
+            self._identity(options),
+            backend_digest(self.backend, options),
             repr(
                 [
                     (stage, path.is_file() and ir_files.read_stage(path))
@@ -118,10 +141,14 @@ class Request:
         # A dump shows the IR after each pass, which the cache does not hold.
         if settings.always_compile or settings.dump_dir or not self.is_cacheable:
             return None
-        if (data := cache.read(self.key)) is None:
-            return None
-        header, artifacts = archive.unpack(data)
-        return self.kernel(Metadata.from_json(header), artifacts)
+        for key in dict.fromkeys([self.key, self.usual_key]):
+            if (data := cache.read(key)) is not None:
+                header, artifacts = archive.unpack(data)
+                metadata = Metadata.from_json(header)
+                if key == self.key or _READS_IDLE_OPTIONS not in metadata.backend:
+                    metadata.options = self.options
+                    return self.kernel(metadata, artifacts)
+        return None
 
     def kernel(self, metadata: Metadata, artifacts: Mapping[str, str | bytes]) -> CompiledKernel:
         return CompiledKernel(self.key, metadata, artifacts, self.source.arguments, self.source, self.backend)
@@ -142,7 +169,9 @@ def compile(
     times = CompileTimes(0, [], 0)
     kernel = request.cached()
     with (
-        cache.exclusive(request.key) if kernel is None and request.is_cacheable else contextlib.nullcontext()
+        cache.exclusive(request.usual_key)
+        if kernel is None and request.is_cacheable
+        else contextlib.nullcontext()
     ):
         kernel = kernel or request.cached()
         is_hit = kernel is not None
@@ -191,9 +220,11 @@ def _build(request: Request, times: CompileTimes) -> CompiledKernel:
     kept = request.backend.essential(artifacts) if settings.store_binary_only else artifacts
     if metadata.preconditions and "tile" in artifacts:
         kept = {"tile": artifacts["tile"], **kept}  # The unconditional code is made from it.
+    if reads_idle := bool(request.front_end_options.read & request.backend.idle_options):
+        metadata.backend[_READS_IDLE_OPTIONS] = True
     stored = archive.pack(metadata.to_json(), kept)
     if request.is_cacheable and not request.is_outdated:
-        cache.write(request.key, stored)
+        cache.write(request.key if reads_idle else request.usual_key, stored)
     times.store_results = (time.perf_counter_ns() - start) // 1000
     # Metadata is read back, so that a fresh kernel is just what a cached one will be.
     return request.kernel(

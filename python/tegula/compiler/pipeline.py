@@ -99,7 +99,7 @@ def run_front_end(request: Request) -> str:
     assert not isinstance(request.source, IRSource)
     with ir.context(), room_to_recurse():
         try:
-            module = interruptible(request.source.build, request.target, request.options)
+            module = interruptible(request.source.build, request.target, request.front_end_options)
             return ir.print_module(module)
         except TegulaError:
             raise
@@ -120,7 +120,7 @@ def _first_stage(request: Request) -> Artifact:
     if request.traced is not None:
         module = ir.parse_module(request.traced)  # A second trace might read something else.
     elif not isinstance(source, IRSource):
-        module = source.build(request.target, request.options)
+        module = source.build(request.target, request.front_end_options)
     elif isinstance(source.src, bytes) or source.ext in _TEXT_STAGES:
         return source.src
     else:

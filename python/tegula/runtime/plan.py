@@ -54,7 +54,12 @@ class LaunchPlan:
 
     def is_cached(self) -> bool:
         """Whether the disk cache holds the kernel."""
-        return self._request().cached() is not None
+        return self.missing_entry() is None
+
+    def missing_entry(self) -> str | None:
+        """The key under which a compile would fill the disk cache."""
+        request = self._request()
+        return None if request.cached() else request.usual_key
 
     def _request(self) -> Request:
         from tegula.compiler.driver import Request

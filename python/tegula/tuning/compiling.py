@@ -33,7 +33,8 @@ def compile_in_parallel(plans: Sequence[LaunchPlan]) -> dict[int, str]:
             break
     else:
         return {}
-    queue = collections.deque(index for index in remaining if not plans[index].is_cached())
+    missing = {plans[index].missing_entry(): index for index in remaining}
+    queue = collections.deque(index for key, index in missing.items() if key)
     count = min(usable_cores() - 1, len(queue) // _JOBS_TO_REPAY_A_START, _MOST_WORKERS)
     if count < 1:
         return {}

@@ -23,6 +23,8 @@ _WITHOUT_LOOP_PASSES = (
 
 
 class CpuBackend(Backend):
+    idle_options = frozenset({"num_warps", "num_stages", "num_ctas", "maxnreg", "specialize_warps"})
+
     def __init__(self, machine: Machine, target: str) -> None:
         self.machine = machine
         self.target = target
