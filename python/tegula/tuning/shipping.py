@@ -63,7 +63,7 @@ class _Pickler(cloudpickle.Pickler):
         self._storages: dict[Any, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        if is_tensor(value) and value.is_cuda:
+        if is_tensor(value) and value.device.type == "cuda":
             if any(value is each for each in self._storages.values()):
                 return NotImplemented
             whole = value.new_empty(0, dtype=sys.modules["torch"].uint8).set_(value.untyped_storage())

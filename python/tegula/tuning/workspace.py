@@ -23,7 +23,7 @@ def allocate(size: int, device: int | None, arguments: Iterable[Buffer] = ()) ->
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     for owner in owners:
         # A pinned tensor counts as the GPU's, but lies on the host.
-        if torch and isinstance(owner, torch.Tensor) and owner.is_cuda == (device is not None):
+        if torch and isinstance(owner, torch.Tensor) and owner.is_cpu == (device is None):
             return from_torch(size, owner.device)
     if device is None:
         array = np.empty(size, np.uint8)
