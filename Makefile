@@ -12,10 +12,13 @@ SANITIZED_TESTS ?= test/arguments test/cuda test/dialects test/passes test/sim \
 # Without those of the front end alone.
 ARM_TESTS ?= test/backends/cpu/test_cpu_codegen.py test/backends/cpu/test_cpu_elementwise.py test/language \
 	$(patsubst %,--ignore=test/language/test_%.py,compile_time_values mistakes source_forms syntax triton_parity)
+LIBRARIES ?= $(patsubst test/compat/libraries/check_%.py,%,$(wildcard test/compat/libraries/check_*.py))
+LIBRARY_TARGETS ?= cpu sim:sm_90
+LIBRARY_HOME := $(abspath build-libraries)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup build native demo test test-quick lint format bench gpu-check gpu-pack wheel
-.PHONY: test-wheel test-sanitized test-arm
+.PHONY: test-wheel test-sanitized test-arm test-libraries
 
 setup: $(VENV)/.installed
 
@@ -59,6 +62,21 @@ test-sanitized: setup
 	tar -ch --exclude='*.so*' python | tar -x -C $(SANITIZED)
 	cmake --install $(SANITIZED) --prefix $(SANITIZED)/python > /dev/null
 	tools/run_sanitized $(SANITIZED) pytest -q -n $(JOBS) --capture=sys $(SANITIZED_TESTS)
+
+# Their own requirements would bring other versions of PyTorch and NumPy, and mamba-ssm would look for nvcc.
+$(LIBRARY_HOME)/.installed: pyproject.toml | setup
+	rm -rf $(LIBRARY_HOME)
+	MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE $(BIN)/python -m pip install --quiet --no-deps \
+		--no-build-isolation --target $(LIBRARY_HOME)/packages --group libraries
+	touch $@
+
+# Runs other people's Triton libraries through the alias, each in a process of its own.
+test-libraries: build $(LIBRARY_HOME)/.installed
+	set -e; for target in $(LIBRARY_TARGETS); do for library in $(LIBRARIES); do \
+		echo "$$library on $$target"; \
+		TEGULA_TARGET=$$target PYTHONPATH=test:$(LIBRARY_HOME)/packages:$$PYTHONPATH pytest -q --as-triton --noconftest \
+			-p compat.libraries.plugin -p no:logging test/compat/libraries/check_$$library.py $(LIBRARY_OPTIONS); \
+	done; done
 
 bench: build
 	python -m bench

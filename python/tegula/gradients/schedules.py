@@ -138,7 +138,12 @@ class Scheduler:
         size = itemsize(array)
         for cells, reach in zip(known, reaches, strict=True):
             touched = array.address + reach[0] * size, array.address + reach[1] * size
-            if cells.is_exact and array is not own and not is_mock(array) and not byte_ranges.contains(array.storage, touched):
+            if (
+                cells.is_exact
+                and array is not own
+                and not is_mock(array)
+                and not byte_ranges.contains(array.storage, touched)
+            ):
                 raise self._refuse(
                     f"it touches the elements from {reach[0]} to {reach[1] - 1} of `{name}`, and not all of "
                     "them lie in the gradient"

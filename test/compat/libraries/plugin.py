@@ -2,6 +2,7 @@
 
 import os
 import random
+import tempfile
 
 import pytest
 import torch
@@ -20,6 +21,11 @@ def pytest_configure(config):
     import torch._dynamo
 
     from tegula.tuning import Autotuner
+
+    # What a library remembers of its tuning would hide the search, and belongs to one target.
+    scratch = tempfile.TemporaryDirectory()
+    config.add_cleanup(scratch.cleanup)
+    os.environ["FLAGGEMS_CACHE_DIR"] = scratch.name
 
     absent_gpu.describe()
     torch.compiler.set_stance("force_eager")  # For libraries' helpers, which Inductor would turn into C++.

@@ -64,7 +64,9 @@ class _Launch:
 
     def save(self, doomed: torch.Tensor, copy: Callable[[], torch.UntypedStorage]) -> None:
         """Before a write to the storage of `doomed`."""
-        sharing = [name for name, tensor in self.tensors.items() if _storage_of(tensor) == _storage_of(doomed)]
+        sharing = [
+            name for name, tensor in self.tensors.items() if _storage_of(tensor) == _storage_of(doomed)
+        ]
         if any(name in self.read and name not in self._saved for name in sharing):
             for name in sharing:  # The written ones too, so that they overlap as before.
                 buffer, shift = self.plan.forward.buffers[name], copy().data_ptr() - _storage_of(doomed)
