@@ -41,7 +41,7 @@ def describe():
 
 @contextlib.contextmanager
 def host_as_gpu():
-    """For libraries that allocate with `device="cuda"`, insist on `is_cuda`, or index by a device's number."""
+    """For libraries that allocate with `device="cuda"`, insist on `is_cuda`, or index by device."""
     with _OnTheHost(), mock.patch.multiple(torch.Tensor, is_cuda=True, device=torch.device("cpu", 0)):
         yield
 
