@@ -10,7 +10,7 @@ SANITIZED_TESTS ?= test/arguments test/cuda test/dialects test/passes test/sim \
 	test/language/test_waiting.py $(patsubst %,test/runtime/test_%.py,gpu_runtime interrupts long_running) \
 	--ignore=test/dialects/test_schema.py --ignore-glob='*_calibration.py' -k 'not a_million_launches'
 # Without those of the front end alone.
-ARM_TESTS ?= test/backends/cpu/test_cpu_codegen.py test/backends/cpu/test_cpu_elementwise.py test/language \
+ARM_TESTS ?= $(filter-out %_pool.py,$(wildcard test/backends/cpu/test_*.py)) test/language \
 	$(patsubst %,--ignore=test/language/test_%.py,compile_time_values mistakes source_forms syntax triton_parity)
 LIBRARIES ?= $(patsubst test/compat/libraries/check_%.py,%,$(wildcard test/compat/libraries/check_*.py))
 LIBRARY_TARGETS ?= cpu sim:sm_90

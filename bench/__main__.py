@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import chart, fused_ops, gpt2, kernels, latency, scaling
+from bench import chart, fused_ops, gpt2, kernels, latency, ordinary, scaling
 from bench.harness import give_peers_their_best, print_machine
 from tegula.backends.cpu.machine import find_machine
 
@@ -16,11 +16,12 @@ latency.main()
 scaling.run()
 headlines = [*kernels.run(), *fused_ops.bench_fused_ops(), *gpt2.bench_prefill()]
 chart.draw(headlines, Path(__file__).parent.parent / "docs" / "speed.svg")
+ordinary.run()
 
-if find_machine("avx2").runs_here():
+if find_machine("avx512").runs_here():
     print("\nTegula and its peers, all held to AVX2:", flush=True)
-    command = [sys.executable, "-m", "bench.kernels", "matmul", "rows", "attention"]
     # Inductor's cache would hand this run the AVX-512 loops of the last, which then give wrong results.
     with tempfile.TemporaryDirectory() as folder:
         narrowed = {"TEGULA_CPU_FEATURES": "avx2", "TORCHINDUCTOR_CACHE_DIR": folder}
-        subprocess.run(command, env=os.environ | narrowed, check=True)
+        for command in ["bench.kernels", "matmul", "gpu-tiles", "rows", "attention"], ["bench.ordinary"]:
+            subprocess.run([sys.executable, "-m", *command], env=os.environ | narrowed, check=True)

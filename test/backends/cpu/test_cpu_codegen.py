@@ -1,7 +1,5 @@
 """The CPU back end's own hazards, at every vector width that this machine can run."""
 
-import ctypes
-import mmap
 import re
 
 import ml_dtypes
@@ -11,27 +9,7 @@ import pytest
 import tegula
 import tegula.language as tl
 from examples import add, attention, layer_norm, matmul, softmax
-from tegula.backends.cpu.machine import find_machine
-
-LEVELS = [level for level in ("sse4", "avx2", "avx512", "neon") if find_machine(level).runs_here()]
-
-
-@pytest.fixture(params=[None, *LEVELS])
-def level(request, monkeypatch):
-    monkeypatch.setattr(tegula.settings, "cpu_features", request.param)
-
-
-def fenced(values, at_end=True):
-    """A copy that touches an unmapped page, so that reading or writing one element too far crashes."""
-    pages = -(-values.nbytes // mmap.PAGESIZE)
-    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
-    for page in (0, pages + 1):
-        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    start = (pages + 1) * mmap.PAGESIZE - values.nbytes if at_end else mmap.PAGESIZE
-    array = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
-    array[...] = values
-    return array
+from kernel_tools.fences import fenced
 
 
 @tegula.jit

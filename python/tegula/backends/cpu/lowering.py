@@ -16,6 +16,7 @@ from tegula.backends.cpu import (
     reductions,
     regions,
     reporting,
+    sorting,
     stores,
 )
 from tegula.backends.cpu.code import POINTER, CpuBuilder
@@ -150,6 +151,9 @@ RULES: dict[type[ir.Operation], Callable[..., None]] = {
     ir.ReduceOp: reductions.lower_reduce,
     ir.ScanOp: reductions.lower_scan,
     ir.DotOp: dot.lower_dot,
+    ir.SortOp: sorting.lower_sort,
+    ir.TopKOp: sorting.lower_sort,
+    ir.BitonicMergeOp: sorting.lower_merge,
     ir.HistogramOp: atomics.lower_histogram,
     ir.AtomicLoadOp: atomics.lower_ordered_load,
     ir.AtomicStoreOp: atomics.lower_ordered_store,
@@ -168,7 +172,7 @@ RULES: dict[type[ir.Operation], Callable[..., None]] = {
 NEVER_MET: dict[type[ir.Operation], str] = {
     ir.InlineAsmOp: "the front end translates assembly, except for a GPU",
     ir.PoisonOp: "neither the front end nor a pass makes it",
-    ir.Compound: "expand-compounds replaces it",
+    ir.DotScaledOp: "expand-scaled-dots replaces it",
     **dict.fromkeys([ir.MakeViewOp, ir.ViewLoadOp, ir.ViewStoreOp], "expand-views replaces it"),
     **dict.fromkeys([ir.ModuleOp, ir.FuncOp], "it holds the kernel"),
     **dict.fromkeys([ir.ReturnOp, ir.YieldOp, ir.ConditionOp, ir.CombinedOp], "its parent's rule reads it"),

@@ -13,6 +13,7 @@ from tegula.backends.cpu.kernel_state import KernelState
 from tegula.backends.cpu.lanes import Index, Varying
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.scratch import Held
+from tegula.backends.cpu.shuffles import transposed
 
 Conversion = Callable[[ir.Value], ir.Value]
 
@@ -74,14 +75,7 @@ def transpose_block(
         rows = [
             code.load(code.pointer(code.mul(source_stride, r), source), element, size) for r in range(size)
         ]
-        # Each round swaps one bit of the row with that bit of the column.
-        for bit in (1 << level for level in range(size.bit_length() - 1)):
-            low = [lane if not lane & bit else size + lane - bit for lane in range(size)]
-            high = [pick + bit for pick in low]
-            for r in (r for r in range(size) if not r & bit):
-                pair = rows[r], rows[r + bit]
-                rows[r], rows[r + bit] = code.shuffle(*pair, low), code.shuffle(*pair, high)
-        for r, row in enumerate(rows):
+        for r, row in enumerate(transposed(code, rows)):
             code.store(code.pointer(code.mul(target_stride, r), target), row)
 
     arguments = source, code.integer(source_stride), target, code.integer(target_stride)

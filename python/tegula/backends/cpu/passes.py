@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from tegula import ir
 from tegula.backends.cpu.plan import ADDS, FusionPlan
-from tegula.passes.expand_compounds import expand_compounds
+from tegula.backends.cpu.sort_keys import order_by_keys
+from tegula.passes.expand_compounds import expand_scaled_dots
 from tegula.passes.expand_views import expand_views
 from tegula.passes.pipelines import Pass, Pipeline
 from tegula.passes.scalarize_pointers import scalarize_pointers
@@ -24,7 +25,8 @@ def add_without_locks(module: ir.Module) -> None:
 
 before_lowering = Pipeline(
     Pass(add_without_locks),
-    Pass(expand_compounds),
+    Pass(order_by_keys),
+    Pass(expand_scaled_dots),
     Pass(expand_views, "Early, so that one way of finding strides serves views and pointer tiles."),
     Pass(scalarize_pointers, "A tile that a loop carries is held in memory, and hides its strides."),
     Pass(simplify),

@@ -77,7 +77,7 @@ def _bitonic_merge(keys: tensor, op: ir.Sorting) -> tensor:
 def _topk(keys: tensor, op: ir.Sorting) -> tensor:
     axis = op.axis
     count, levels = ir.shape_of(op.result)[axis], (keys.shape[axis] - 1).bit_length()
-    # The network has levels * (levels + 1) / 2 steps, and on the CPU each costs about as much as two picks.
+    # The network has levels * (levels + 1) / 2 steps, and each costs about as much as two picks.
     if count > levels * (levels + 1):
         return along(_sort(keys, op), axis, range(count))
     return _pick_largest(keys, axis, count) if op.descending else ~_pick_largest(~keys, axis, count)

@@ -1,0 +1,91 @@
+"""Kernels of many kinds, written as they would be for a GPU. `bench.ordinary` times them."""
+
+import tegula
+import tegula.language as tl
+
+
+@tegula.jit
+def topk_kernel(x, out, N: tl.constexpr, K: tl.constexpr):
+    row = tl.program_id(0)
+    tl.store(out + row * K + tl.arange(0, K), tl.topk(tl.load(x + row * N + tl.arange(0, N)), K))
+
+
+@tegula.jit
+def sort_kernel(x, out, N: tl.constexpr):
+    at = tl.program_id(0) * N + tl.arange(0, N)
+    tl.store(out + at, tl.sort(tl.load(x + at)))
+
+
+@tegula.jit
+def scatter_add_kernel(source, index, out, count, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    rows, cols = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)
+    mask = (rows[:, None] < count) & (cols < width)
+    targets = tl.load(index + rows, rows < count)
+    values = tl.load(source + rows[:, None] * width + cols, mask)
+    tl.atomic_add(out + targets[:, None] * width + cols, values, mask)
+
+
+@tegula.jit
+def depthwise_kernel(x, weight, out, count, C, H, W, SIDE: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    w, h, plane = at % W, at // W % H, at // (W * H)
+    total = tl.zeros([BLOCK], tl.float32)
+    for i in range(SIDE):
+        for j in range(SIDE):
+            row, col = h + i - SIDE // 2, w + j - SIDE // 2
+            inside = (at < count) & (row >= 0) & (row < H) & (col >= 0) & (col < W)
+            pixels = tl.load(x + (plane * H + row) * W + col, inside, 0.0)
+            total += pixels * tl.load(weight + (plane % C * SIDE + i) * SIDE + j, at < count, 0.0)
+    tl.store(out + at, total, at < count)
+
+
+@tegula.jit
+def int8_matmul_kernel(a, b, out, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    rows, cols = tl.program_id(1) * BM + tl.arange(0, BM), tl.program_id(0) * BN + tl.arange(0, BN)
+    total = tl.zeros([BM, BN], tl.int32)
+    for first in range(0, K, BK):
+        ks = first + tl.arange(0, BK)
+        left = tl.load(a + rows[:, None] * K + ks, (rows[:, None] < M) & (ks < K), 0)
+        total += tl.dot(left, tl.load(b + ks[:, None] * N + cols, (ks[:, None] < K) & (cols < N), 0))
+    tl.store(out + rows[:, None] * N + cols, total, (rows[:, None] < M) & (cols < N))
+
+
+@tegula.jit
+def transpose_kernel(x, out, M, N, BM: tl.constexpr, BN: tl.constexpr):
+    rows, cols = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN)
+    tile = tl.load(x + rows[:, None] * N + cols, (rows[:, None] < M) & (cols < N))
+    tl.store(out + cols[:, None] * M + rows, tl.trans(tile), (cols[:, None] < N) & (rows < M))
+
+
+@tegula.jit
+def complex_product_kernel(x, y, out, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * 2 * BLOCK + tl.arange(0, 2 * BLOCK)
+    a, b = tl.load(x + at).reshape(BLOCK, 2).split()
+    c, d = tl.load(y + at).reshape(BLOCK, 2).split()
+    tl.store(out + at, tl.interleave(a * c - b * d, a * d + b * c))
+
+
+@tegula.jit
+def int4_token_kernel(x, weight, scales, out, K, GROUP: tl.constexpr, BLOCK: tl.constexpr):
+    """The weights are (N, K / 2) bytes. A group's low nibbles are its first half, and its high ones the rest."""
+    cols, ks = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, GROUP // 2)
+    total = tl.zeros([BLOCK], tl.float32)
+    for group in range(K // GROUP):
+        pairs = tl.load(weight + cols[:, None] * (K // 2) + group * (GROUP // 2) + ks).to(tl.int32)
+        first = tl.load(x + group * GROUP + ks).to(tl.float32)
+        second = tl.load(x + group * GROUP + GROUP // 2 + ks).to(tl.float32)
+        products = (pairs & 15).to(tl.float32) * first + (pairs >> 4).to(tl.float32) * second
+        scale = tl.load(scales + cols * (K // GROUP) + group).to(tl.float32)
+        total += (tl.sum(products, 1) - 8 * tl.sum(first + second)) * scale
+    tl.store(out + cols, total)
+
+
+@tegula.jit(do_not_specialize=["M"])
+def few_rows_kernel(a, b, out, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    rows, cols = tl.arange(0, BM), tl.program_id(0) * BN + tl.arange(0, BN)
+    total = tl.zeros([BM, BN], tl.float32)
+    for first in range(0, K, BK):
+        ks = first + tl.arange(0, BK)
+        left = tl.load(a + rows[:, None] * K + ks, rows[:, None] < M, 0.0)
+        total += tl.dot(left, tl.load(b + ks[:, None] * N + cols))
+    tl.store(out + rows[:, None] * N + cols, total, rows[:, None] < M)
