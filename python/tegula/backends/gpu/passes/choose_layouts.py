@@ -48,6 +48,11 @@ def tiles(values: Iterable[ir.Value]) -> list[ir.Value]:
     return [value for value in values if ir.shape_of(value)]
 
 
+def _is_short_row(read: ir.ReadOp) -> bool:
+    shape = ir.shape_of(read.result)
+    return math.prod(shape) == max(shape) <= partition_of(read).num_threads
+
+
 def free_operand_layout(op: ir.Operation, result: RegisterLayout) -> RegisterLayout:
     mapping = bit_mapping_of(op)
     return mapping.source_layout(result) if mapping else result
@@ -119,6 +124,8 @@ class LayoutChoice:
     def _is_free(op: ir.Operation, has_bound_operand: bool) -> bool:
         if isinstance(op, (ir.ArangeOp, ir.SplatOp, ir.BroadcastOp)):
             return True
+        if isinstance(op, ir.ReadOp):  # A row of scales is read again in each layout that it is broadcast to.
+            return _is_short_row(op)
         if has_bound_operand or isinstance(op, (ir.SliceOp, ir.InlineAsmOp)):
             return False
         return isinstance(op, ir.Elementwise) or bit_mapping_of(op) is not None

@@ -6,10 +6,11 @@ import math
 from typing import NamedTuple
 
 from tegula import ir
-from tegula.backends.gpu.configuration import partition_of
+from tegula.backends.gpu.configuration import num_stages_of, partition_of
 from tegula.backends.gpu.layouts.encoding import TMEM_ROWS
 from tegula.backends.gpu.layouts.linear import padded_size
 from tegula.backends.gpu.marks import VECTOR
+from tegula.backends.gpu.passes.pipelining.schedule import is_innermost
 from tegula.backends.gpu.passes.staging import origins_of
 from tegula.backends.nvidia.architectures import TMEM_COLUMNS
 from tegula.backends.nvidia.chip import architecture_of
@@ -81,6 +82,9 @@ class Source(NamedTuple):
     """Whether its neighbours in memory lie along K."""
     is_narrow: bool
     """Whether it is widened on its way, as quantised weights are, in the dot's own loop."""
+    is_computed: bool
+    is_pipelined: bool
+    """Whether it is likely to arrive in shared memory, from which any layout can be read."""
 
 
 def _bytes_of(value: ir.Value) -> int:
@@ -96,7 +100,7 @@ def loaded_source(dot: ir.DotOp, operand: ir.Value, k_axis: int) -> Source | Non
     if len(shape := ir.shape_of(operand)) != 2:
         return None
     loads: dict[ir.Operation, int] = {}
-    pending, seen = [(operand, k_axis)], set()
+    pending, seen, is_computed = [(operand, k_axis)], set(), False
     while pending:
         value, axis = pending.pop()
         if value in seen or not ir.shape_of(value):
@@ -106,6 +110,7 @@ def loaded_source(dot: ir.DotOp, operand: ir.Value, k_axis: int) -> Source | Non
         if isinstance(op, (ir.LoadOp, ir.ViewLoadOp)):
             loads[op] = axis
         elif isinstance(op, (ir.Elementwise, ir.Rearrangement)):
+            is_computed |= isinstance(op, ir.Elementwise)
             flips = isinstance(op, ir.PermuteOp) and op.order == (1, 0)
             pending += ((each, 1 - axis if flips else axis) for each in op.operands)
         elif math.prod(ir.shape_of(value)) >= math.prod(shape):
@@ -116,6 +121,13 @@ def loaded_source(dot: ir.DotOp, operand: ir.Value, k_axis: int) -> Source | Non
     last = len(ir.shape_of(largest.result)) - 1
     contiguous = ir.attribute_of(largest, VECTOR, (last,))[0]
     is_narrow = sum(_bytes_of(load.result) for load in loads) < _bytes_of(operand)
+    loop = _loop_of(dot)
     return Source(
-        (contiguous == last) == bool(loads[largest]), is_narrow and _loop_of(largest) == _loop_of(dot)
+        (contiguous == last) == bool(loads[largest]),
+        is_narrow and _loop_of(largest) == loop,
+        is_computed,
+        isinstance(loop, ir.ForOp)
+        and is_innermost(loop)
+        and largest.parent == loop
+        and num_stages_of(dot) > 1,
     )

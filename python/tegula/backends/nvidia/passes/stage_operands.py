@@ -5,7 +5,7 @@
                                           %c = tilegpu.mma (read %buffer_a), (read %buffer_b), %start
 
 `wgmma` takes the buffers themselves. A left operand stays in registers if it comes from another dot,
-or if it is widened from what was loaded and no two warps would do that twice.
+or if it is computed from what was loaded and no two warps would do that twice.
 """
 
 from __future__ import annotations
@@ -28,11 +28,13 @@ from tegula.backends.nvidia.architectures import LANES
 from tegula.backends.nvidia.chip import ADDS_IN_FP32, ADJACENT_ROWS, K_RANGE, PAIRED, architecture_of
 from tegula.backends.nvidia.fragments import MMA_K_BYTES, WARP_ROWS, split_warps
 from tegula.backends.nvidia.passes.operands import (
+    Source,
     choose_instruction,
     group_warps,
     is_chained,
     loaded_source,
     tcgen05_obstacle,
+    transposes,
 )
 from tegula.backends.nvidia.swizzles import swizzled, swizzled_across
 
@@ -50,6 +52,30 @@ class _Stager:
         """The registers that results and resident operands take in each loop."""
         for dot in dots:
             self._held[dot.parent] += math.prod(ir.shape_of(dot.result)) // partition.num_threads
+        self._kept = {dot.result: self._kept_source(dot) for dot in dots}
+        # The order of the rows is free, so a thread takes two that are neighbours in memory. But results of
+        # one shape are likely to meet, and must then agree.
+        self._pairs_rows = dict[tuple[int, ...], bool]()
+        for result, source in self._kept.items():
+            shape, gains = ir.shape_of(result), source is not None and not source.is_along_k
+            self._pairs_rows[shape] = gains and self._pairs_rows.get(shape, True)
+
+    def _kept_source(self, dot: ir.DotOp) -> Source | None:
+        """That of a left operand which passes through registers anyway, if each warp has its own rows."""
+        shape = ir.shape_of(dot.result)
+        if is_chained(dot.a) or padded_size(shape[0]) < WARP_ROWS * self._partition.num_warps:
+            return None
+        if (source := loaded_source(dot, dot.a, len(shape) - 1)) is None:
+            return None
+        instruction = choose_instruction(dot)
+        is_across = instruction == "wgmma" and not (
+            source.is_along_k or transposes(instruction, ir.element_of(dot.a))
+        )
+        return (
+            source
+            if source.is_narrow or (source.is_pipelined and (source.is_computed or is_across))
+            else None
+        )
 
     def rewrite(self, dot: ir.DotOp) -> None:
         a, b, start = dot.a, dot.b, dot.accumulator
@@ -64,14 +90,12 @@ class _Stager:
         is_narrow = architecture_of(dot).has_narrow_fp8_sums and ir.is_fp8(ir.element_of(a))
         narrow_sum = dot.narrow_sum if is_narrow else None
         chained = is_chained(a)
-        source = None if chained else loaded_source(dot, a, last)
-        widened = source is not None and source.is_narrow and padded_size(shape[0]) >= WARP_ROWS * num_warps
-        # The order of the rows is free, so a thread takes two that are neighbours in memory.
-        rows = {ADJACENT_ROWS: True} if widened and source and not source.is_along_k else {}
-        left = a if chained or widened else self._stage(dot, a, last, instruction)
+        is_kept = self._kept[dot.result] is not None
+        rows = {ADJACENT_ROWS: True} if self._pairs_rows[shape] else {}
+        left = a if chained or is_kept else self._stage(dot, a, last, instruction)
         right = self._stage(dot, b, last - 1, instruction)
         if instruction == "mma":
-            warps, origin = split_warps(shape, num_warps, self._by_rows or widened), [0] * len(shape)
+            warps, origin = split_warps(shape, num_warps, self._by_rows or is_kept), [0] * len(shape)
             if is_buffer(left):
                 reader = self._reader(dot, left, math.prod(warps[:-1]))
                 left = reader.op(ir.ReadOp, left, type=a.type, origin=origin)

@@ -18,7 +18,7 @@ from tegula.backends.gpu.passes.async_copies import make_mbarriers, start_copy, 
 from tegula.backends.gpu.passes.pipelining.expand import Stage
 from tegula.backends.gpu.passes.pipelining.schedule import Load, Schedule, nonzero_fill, ring_type
 from tegula.backends.gpu.passes.pipelining.slices import cut_dead_cycles
-from tegula.backends.gpu.passes.rewriting import carry_more, set_next
+from tegula.backends.gpu.passes.rewriting import alloc_of, carry_more, set_next
 
 
 class Copies:
@@ -27,7 +27,7 @@ class Copies:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, builder = schedule, ir.Builder(schedule.loop)
         self._rings = {
-            load: builder.op(ir.AllocOp, type=ring_type(load), slots=schedule.slots)
+            load: builder.op(ir.AllocOp, type=ring_type(load), slots=schedule.slots_of(load))
             for load in schedule.loads
         }
         self._by_tma = [load for load in schedule.loads if isinstance(load, ir.ViewLoadOp)]
@@ -42,12 +42,16 @@ class Copies:
         assert self._mbarriers is not None
         return builder.op(ir.SlotOp, self._mbarriers, self._slot)
 
+    def _buffer(self, builder: ir.Builder, load: Load) -> ir.Value:
+        ring = self._rings[load]
+        return builder.op(ir.SlotOp, ring, self._slot if alloc_of(ring).slots > 1 else self._numbers[0])
+
     def start(self) -> Stage:
         """Puts a copy before each load, and says where the copies belong."""
         schedule, starts = self._schedule, list[ir.Operation]()
-        for load, ring in self._rings.items():
+        for load in self._rings:
             builder = ir.Builder(load)
-            buffer = builder.op(ir.SlotOp, ring, self._slot)
+            buffer = self._buffer(builder, load)
             starts.append(start_copy(builder, load, buffer, functools.partial(self._mbarrier, builder)))
         if self._copied:
             starts.append(ir.Builder.after(starts[-1], self.loop).create(ir.CommitOp))
@@ -76,8 +80,8 @@ class Copies:
             builder = ir.Builder(self._by_tma[0])
             builder.create(ir.MBarrierWaitOp, [self._mbarrier(builder), self._parity])
             after.create(ir.MBarrierDropOp, [self._mbarriers])
-        for load, ring in self._rings.items():
-            read_from(load, ir.Builder(load).op(ir.SlotOp, ring, self._slot))
+        for load in self._rings:
+            read_from(load, self._buffer(ir.Builder(load), load))
         cut_dead_cycles(loop)
 
 

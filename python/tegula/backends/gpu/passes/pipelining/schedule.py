@@ -43,6 +43,8 @@ class Schedule:
     """The waits for wgmma that move into the next iteration."""
     has_late_mmas: bool
     """Whether `tc_mma`s read the rings, which they may do until the next iteration's end."""
+    staged: list[Load]
+    """Those whose rings a dot reads itself."""
 
     @property
     def ahead(self) -> list[ir.Operation]:
@@ -50,6 +52,11 @@ class Schedule:
         return (
             slice_of(self.loop, [value for load in self.loads for value in inputs_of(load)])[0] + self.loads
         )
+
+    def slots_of(self, load: Load) -> int:
+        """A copy at the end of an iteration may refill what that has read into registers."""
+        is_done_by_then = self.depth == 1 and not self.refills_early and load not in self.staged
+        return 1 if is_done_by_then and isinstance(load, ir.LoadOp) else self.slots
 
     @property
     def refills_early(self) -> bool:
@@ -215,7 +222,8 @@ def schedule(loop: ir.Loop, effects: EffectsAnalysis) -> Schedule | None:
     spare = read_late or (depth == 1 and sum(map(_bytes_of, loads)) <= _SPARE_SLOT_BYTES)
     depth = max(1, depth - is_indirect)  # The indices take one of the stages.
     depth = max(1, min(depth, (trips_of(loop) or depth + spare) - spare))  # A further slot would stay empty.
-    return Schedule(loop, loads, indices, depth, depth + spare, deferred, has_late_mmas)
+    staged = [load for load in loads if not nonzero_fill(load) and direct_writes(load, ring_type(load))]
+    return Schedule(loop, loads, indices, depth, depth + spare, deferred, has_late_mmas, staged)
 
 
 def _is_long(wait: ir.WaitDotsOp) -> bool:
