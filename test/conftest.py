@@ -10,7 +10,7 @@ from bench.gpu_check.selection import runs_on_gpu
 
 pytest_plugins = ["bench.gpu_check.selection", "forced_options", "simulator_checks"]
 
-TARGETS = ["interpret", "cpu", "sim:sm_80", "sim:sm_89", "sim:sm_90"]
+TARGETS = ["interpret", "cpu", "sim:sm_80", "sim:sm_89", "sim:sm_90", "sim:sm_100", "sim:sm_120"]
 
 
 def pytest_addoption(parser):

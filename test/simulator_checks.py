@@ -8,9 +8,13 @@ import pytest
 from bench.gpu_check.selection import runs_on_gpu
 from tegula import sim
 
-# Code for sm_89 differs from sm_80's only in fp8 and in how much shared memory it may take.
-_DIFFERS_ON_SM_89 = re.compile(r"fp8|float8|e4m3|e5m2|scaled|shared|stages", re.IGNORECASE)
-_SHARE_ON_SM_89 = 16
+# What makes the code for each differ from that for sm_80 and sm_90, which get every test.
+_DIFFERENCES = {
+    "sim:sm_89": re.compile(r"fp8|float8|e4m3|e5m2|scaled|shared|stages", re.IGNORECASE),
+    "sim:sm_100": re.compile(r"dot|matmul|attention|product|scaled|gather|scatter", re.IGNORECASE),
+    "sim:sm_120": re.compile(r"scaled|stages", re.IGNORECASE),
+}
+_SHARE_OF_THE_REST = 16
 
 
 def _hash(item):
@@ -27,16 +31,16 @@ def pytest_configure(config):
 
 def _is_left_out(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    if parameters.get("target") != "sim:sm_89":
+    if not (differs := _DIFFERENCES.get(parameters.get("target"))):
         return False
     code = item.function.__code__
     literals = [each for each in code.co_consts if isinstance(each, (str, tuple))]
     mentioned = repr((item.name, parameters, code.co_names, literals))
-    return not _DIFFERS_ON_SM_89.search(mentioned) and _hash(item) // 4 % _SHARE_ON_SM_89 != 0
+    return not differs.search(mentioned) and _hash(item) // 4 % _SHARE_OF_THE_REST != 0
 
 
 def pytest_collection_modifyitems(config, items):
-    """Unless `--targets` names it, sm_89 gets the tests that concern it and a share of the rest."""
+    """Unless `--targets` names them, those chips get the tests that concern them and a share of the rest."""
     if not any(argument.startswith("--targets") for argument in config.invocation_params.args):
         config.hook.pytest_deselected(items=list(filter(_is_left_out, items)))
         items[:] = [item for item in items if not _is_left_out(item)]

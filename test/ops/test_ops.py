@@ -60,7 +60,7 @@ def test_the_large_tiles_of_attention(target, device):
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("arch", ["sm_90"])
+@pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
 def test_the_persistent_matmul_with_each_order_of_operands(arch, monkeypatch):
     """Its backward pass transposes each in turn."""
     monkeypatch.setattr(tegula.settings, "target", f"sim:{arch}")

@@ -9,7 +9,7 @@ from examples import attention, descriptor_attention, matmul, persistent_matmul
 from tegula.compiler import ASTSource
 
 
-@pytest.fixture(params=["sm_90"])
+@pytest.fixture(params=["sm_90", "sm_100", "sm_120"])
 def arch(request, monkeypatch):
     monkeypatch.setattr(tegula.settings, "target", f"sim:{request.param}")
     return request.param

@@ -11,8 +11,10 @@ import tegula.language as tl
 from examples import attention
 from tegula import sim
 
+BY_GROUPS = {"sm_80": "mma.sync", "sm_90": "wgmma", "sm_100": "tcgen05.mma"}
 
-@pytest.fixture(params=["sm_80", "sm_90"])
+
+@pytest.fixture(params=["sm_80", "sm_90", "sm_100"])
 def arch(request, monkeypatch):
     monkeypatch.setattr(tegula.settings, "target", f"sim:{request.param}")
     sim.activate(request.param)
@@ -74,7 +76,7 @@ def test_warps_stages_and_orders(arch, rng, warps, stages, orders):
     block = 128 if warps == 8 else 64, 32, 32
     for depth in (0, 16, 48, 208):  # All but the last are shorter than the deepest pipeline.
         ptx, counts = check(rng, (80, 48, depth), block, orders=orders, num_warps=warps, num_stages=stages)
-    assert ("wgmma" if arch == "sm_90" and warps >= 4 else "mma.sync") in ptx
+    assert (BY_GROUPS[arch] if warps >= 4 else "mma.sync") in ptx
     assert counts.copy_groups_in_flight == stages - 1
     assert counts.bank_conflicts == 0
     if "wgmma" in ptx:
@@ -85,7 +87,7 @@ def test_warps_stages_and_orders(arch, rng, warps, stages, orders):
 @pytest.mark.parametrize(("columns", "warps"), [(32, 8), (64, 8), (64, 16), (48, 8)])
 def test_groups_of_warps_that_share_a_panel_of_columns(arch, rng, orders, columns, warps):
     ptx, _ = check(rng, (64, 80, 80), (64, columns, 32), orders=orders, num_warps=warps)
-    assert ("wgmma" in ptx) == (arch == "sm_90")
+    assert BY_GROUPS[arch] in ptx
 
 
 @pytest.mark.parametrize("block", [(48, 80, 96), (96, 48, 80), (80, 96, 48), (5, 3, 7), (24, 4, 20)])
@@ -112,6 +114,8 @@ def test_sizes_that_rule_out_wide_copies(arch, rng):
 )
 def test_element_types(arch, rng, dtype, orders, instruction):
     ptx, _ = check(rng, (64, 32, 112), (64, 32, 32), dtype, orders)
+    if arch == "sm_100" and dtype != np.float64:
+        instruction = "tcgen05.mma"
     assert (".f16.f16" if arch == "sm_80" and instruction.startswith(".e") else instruction) in ptx
 
 
@@ -239,7 +243,7 @@ def test_persistent_products_over_views(arch, rng, kind, stages, flat):
     np.testing.assert_array_equal(c, a.astype(np.float64) @ b)
     assert kernel.metadata.backend["remarks"] == []
     counts = sim.Profile(launches).total
-    if arch == "sm_90":
+    if arch != "sm_80":
         assert counts.tma_copies_in_flight >= 2 * (stages - 1)
         assert "cp.async.bulk.tensor.2d.shared" in kernel.asm["ptx"]
         assert ("tensormap.replace" in kernel.asm["ptx"]) == (kind == "in the kernel")
@@ -264,7 +268,7 @@ def test_an_iteration_past_the_end_may_have_a_negative_dividend(arch, rng):
     kernel = shrinking_kernel[(1,)](a, b, out := np.zeros((2, 16, 16), np.float32), 3, 48)
     np.testing.assert_array_equal(out, [a @ b[:, :16], a @ b[:, 32:]])
     assert kernel.metadata.preconditions
-    assert kernel.metadata.backend["remarks"] == []
+    assert [each for each in kernel.metadata.backend["remarks"] if each["kind"] != "no tcgen05"] == []
 
 
 @tegula.jit

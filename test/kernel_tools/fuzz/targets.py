@@ -16,7 +16,7 @@ from tegula.compiler import pipeline
 from tegula.targets import SIMULATED
 
 X86_WIDTHS = ["sse4", "avx2", "avx512"]
-TARGETS = ["cpu", *(str(each) for each in SIMULATED if each.capability < 100)]
+TARGETS = ["cpu", *(str(each) for each in SIMULATED if each.capability != 103)]
 THOROUGH_EVERY = 16
 """One seed in so many has ptxas, listings, the disk cache and a front end for each target."""
 

@@ -255,7 +255,9 @@ class _Hazards:
                     pending = self._synchronise(op, pending, conflicts) if edit else frozenset()
                 if isinstance(op, ir.PartitionOp):
                     self.visit(op.body, frozenset(), edit)
-                if isinstance(op, ir.MBarrierWaitOp) and (freed := set(map(alloc_of, op.buffers))):
+                if isinstance(op, ir.MBarrierWaitOp):
+                    # The owner of a matrix reads it after the last loan, so other warps may still be at that.
+                    freed = {alloc_of(buffer) for buffer in op.buffers if not is_tmem(buffer)}
                     pending = frozenset(access for access in pending if access.ring not in freed)
                 if left := self._left_by(op):
                     pending = pending.union(left)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from tegula import ir
 from tegula.backends.gpu.layouts.encoding import is_tmem
+from tegula.backends.gpu.layouts.linear import positions
 from tegula.backends.gpu.passes.rewriting import first_user_in, holder_in, trips_of
 
 
@@ -22,7 +23,11 @@ def forward(kernel: ir.FuncOp, matrices: Sequence[ir.Value]) -> None:
             load.erase()
     for store in ir.find(kernel, ir.TMemStoreOp):
         if store.buffer in matrices:
-            (_start_without_adding if ir.constant_of(store.value) == 0 else _compute_late)(store)
+            # A dot leaves out most of the padding, which a load would then find unwritten.
+            is_needless = (
+                ir.constant_of(store.value) == 0 and not positions(ir.shape_of(store.value)).padded_axes
+            )
+            (_start_without_adding if is_needless else _compute_late)(store)
     for load in ir.find(kernel, ir.TMemLoadOp):
         _sink(load)
 
