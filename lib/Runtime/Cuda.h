@@ -21,7 +21,8 @@ enum CUtensorMapInterleave : int { CU_TENSOR_MAP_INTERLEAVE_NONE = 0 };
 enum CUtensorMapL2promotion : int { CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2 };
 enum CUlaunchAttributeID : int {
   CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2,
-  CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4
+  CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
+  CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 };
 
 struct alignas(128) CUtensorMap {
@@ -32,7 +33,7 @@ struct CUlaunchAttribute {
   CUlaunchAttributeID id;
   union alignas(8) {
     char pad[64];
-    int cooperative;
+    int cooperative, programmaticStreamSerializationAllowed;
     struct {
       unsigned x, y, z;
     } clusterDim;

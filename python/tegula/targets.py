@@ -39,6 +39,11 @@ class Target(str):
         )
         return target
 
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.capability >= 90
+
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a target's `{name}` cannot be changed")
 

@@ -44,6 +44,8 @@ VALID = """
   %13 = tilegpu.alloc 1 : !matrix
   %14 = tilegpu.tmem_load %13 : !matrix -> tensor<64x2xf32>
   tilegpu.tmem_store %13, %14 : !matrix, tensor<64x2xf32>
+  %block = tilegpu.block_id 2
+  %parts:2 = tilegpu.collect %tile : !tile -> !tile, !tile
 """
 MATRIX = "%m = tilegpu.alloc 1 : !matrix\n"
 SCRATCH = "%s = tilegpu.scratch 16\n"
@@ -98,6 +100,8 @@ def test_assembly_round_trips():
         ("tilegpu.load_block %map[%i], %wide : !wide", "one offset for each axis"),
         ("%0 = tilegpu.flip %tile, 8 : !tile", "powers of two"),
         ("%0 = tilegpu.scratch 0", "positive"),
+        ("%0 = tilegpu.collect %i, %i : i32, i32 -> i32", "a result for each"),
+        ("%0:2 = tilegpu.collect %i : i32 -> i32, i64", "its source's type"),
         (
             SCRATCH + "tilegpu.put %tile to %s {offsets = array<i64: 1>, rounds = 0, round = 0} : !tile",
             "each bit",

@@ -21,10 +21,10 @@ typedef struct {
   } axes[5];
 } TegulaMapRecipe;
 
-/* `scratch_bytes` are for each program. */
+/* `scratch_bytes` are for each program, and `cluster` has its blocks along each axis. */
 typedef struct {
   int64_t slots, tensor_maps, scratch_bytes, has_fault_record;
-  int64_t threads, shared_bytes, cooperative, cluster[3];
+  int64_t threads, shared_bytes, cooperative, cluster[3], dependent;
 } TegulaLaunch;
 
 static inline int64_t tegula_number(const TegulaNumber *number, const uint64_t *slots) {
@@ -98,7 +98,7 @@ static inline CUresult tegula_enqueue(__typeof__(cuLaunchKernelEx) *launch_kerne
     *next++ = &scratch;
   *next = launch->has_fault_record ? &fault_record : NULL;
 
-  CUlaunchAttribute attributes[2];
+  CUlaunchAttribute attributes[3];
   unsigned count = 0;
   if (launch->cooperative) {
     memset(&attributes[count], 0, sizeof *attributes);
@@ -112,6 +112,16 @@ static inline CUresult tegula_enqueue(__typeof__(cuLaunchKernelEx) *launch_kerne
     attributes[count].value.clusterDim.y = (unsigned)launch->cluster[1];
     attributes[count++].value.clusterDim.z = (unsigned)launch->cluster[2];
   }
+  if (launch->dependent) {
+    memset(&attributes[count], 0, sizeof *attributes);
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  const uint64_t blocks[3] = {x * (uint64_t)launch->cluster[0], y * (uint64_t)launch->cluster[1],
+                              z * (uint64_t)launch->cluster[2]};
+  if ((blocks[0] | blocks[1] | blocks[2]) >> 32)
+    return CUDA_ERROR_INVALID_VALUE;
+  x = (unsigned)blocks[0], y = (unsigned)blocks[1], z = (unsigned)blocks[2];
   const unsigned threads = (unsigned)launch->threads, shared = (unsigned)launch->shared_bytes;
   const CUlaunchConfig config = {x, y, z, threads, 1, 1, shared, stream, attributes, count};
   return launch_kernel(&config, function, parameters, NULL);

@@ -78,14 +78,15 @@ LogicalResult expectOffsetPerAxis(Operation *op, Value buffer, size_t offsets) {
   return op->emitOpError("expects one offset for each axis of the buffer");
 }
 
-LogicalResult verifyDot(Operation *op) {
+/// `b` holds one of `parts` of the columns.
+LogicalResult verifyDot(Operation *op, int64_t parts = 1) {
   RankedTensorType a = tileOf(op->getOperand(0)), b = tileOf(op->getOperand(1));
   ArrayRef<int64_t> result = tileOf(op->getOperand(2)).getShape();
   int64_t rank = result.size();
   if (rank < 2 || a.getRank() != rank || b.getRank() != rank ||
       a.getShape().drop_back() != result.drop_back() ||
-      b.getShape().drop_back(2) != result.drop_back(2) || b.getShape().back() != result.back() ||
-      a.getShape().back() != b.getShape()[rank - 2])
+      b.getShape().drop_back(2) != result.drop_back(2) ||
+      b.getShape().back() * parts != result.back() || a.getShape().back() != b.getShape()[rank - 2])
     return op->emitOpError("expects shapes [m, k], [k, n] and [m, n] after the same batch axes");
   if (a.getElementType() != b.getElementType())
     return op->emitOpError("expects operands of one element type");
@@ -239,6 +240,16 @@ LogicalResult PartitionOp::verifyRegions() {
   return success();
 }
 
+LogicalResult CollectOp::verify() {
+  size_t count = getSources().size();
+  if (!count || !getNumResults() || getNumResults() % count)
+    return emitOpError("expects sources, and a result for each from each block");
+  for (auto [position, type] : llvm::enumerate(getResultTypes()))
+    if (type != getSources()[position % count].getType())
+      return emitOpError("expects each result to have its source's type");
+  return success();
+}
+
 LogicalResult PutOp::verify() { return verifyRound(*this, getValue().getType()); }
 
 LogicalResult GetOp::verify() { return verifyRound(*this, getType()); }
@@ -300,6 +311,6 @@ LogicalResult TMemStoreOp::verify() {
 
 LogicalResult TMemLoadOp::verify() { return expectSameTile(*this, tileOf(getBuffer()), getType()); }
 
-LogicalResult TCMMAOp::verify() { return verifyDot(*this); }
+LogicalResult TCMMAOp::verify() { return verifyDot(*this, getPaired() ? 2 : 1); }
 
 } // namespace tegula::tilegpu

@@ -333,6 +333,7 @@ _RULES: dict[type[ir.Operation], _Rule] = {
     ir.XOrIOp: functools.partial(_bitwise, "xor"),
     ir.CmpIOp: _compare,
     ir.SelectOp: _select,
+    ir.BlockIdOp: lambda ranges, op: Range(0, op.count - 1),
     **dict.fromkeys([ir.ProgramIdOp, ir.NumProgramsOp], _grid),
     **dict.fromkeys([ir.DivSIOp, ir.DivUIOp, ir.RemSIOp, ir.RemUIOp], _divide),
     **dict.fromkeys([ir.ShLIOp, ir.ShRSIOp, ir.ShRUIOp], _shift),

@@ -24,7 +24,7 @@ _NO_PTXAS_OPTIMISER = "--opt-level=0"
 # Triton's options that tune or describe its own compiler, and change no result. Each has the values that ask
 # for nothing, which libraries pass at every launch. Any other warns.
 INERT_OPTIONS: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["launch_pdl", "sched4reg", "clc", "fpsan_homomorphic_casts"], (False,)),
+    **dict.fromkeys(["sched4reg", "clc", "fpsan_homomorphic_casts"], (False,)),
     **dict.fromkeys(["num_consumer_groups", "num_buffers_warp_spec", "min_shared_mem"], (0,)),
     **dict.fromkeys(["reg_dec_producer", "reg_inc_consumer", "matrix_instr_nonkdim"], (0,)),
     **dict.fromkeys(["ptx_version", "arch"], ()),
@@ -49,11 +49,14 @@ class Options:
     num_warps: int = 4
     num_stages: int = 3
     num_ctas: int = 1
+    """The blocks over which a GPU with clusters splits each program."""
     specialize_warps: bool = False
     """As if every loop with a dot had the hint `warp_specialize`."""
     maxnreg: int | None = None
     enable_fp_fusion: bool = True
     launch_cooperative_grid: bool = False
+    launch_pdl: bool = False
+    """Lets a launch start before the one ahead of it has ended, and run as far as `gdc_wait`."""
     extern_libs: tuple[tuple[str, str], ...] = ()
     debug: bool = False
     assertions: bool = False
@@ -134,6 +137,7 @@ class Options:
             "enable_fp_fusion",
             "specialize_warps",
             "launch_cooperative_grid",
+            "launch_pdl",
             "debug",
             "assertions",
             "without_preconditions",

@@ -71,7 +71,7 @@ class GpuLaunch:
     """
 
     threads: int
-    """Of a block, which is one program."""
+    """Of a block."""
     shared_bytes: int = 0
     tensor_maps: tuple[TensorMapRecipe, ...] = ()
     scratch_bytes: int = 0
@@ -79,7 +79,9 @@ class GpuLaunch:
     has_fault_record: bool = False
     cooperative: bool = False
     cluster: tuple[int, int, int] = (1, 1, 1)
-    """In blocks."""
+    """The blocks of one program, along each axis of the grid."""
+    dependent: bool = False
+    """Whether it may start before the launch ahead of it in its stream has ended."""
 
 
 def launch_from_json(fields: Mapping[str, Any]) -> CpuLaunch | GpuLaunch:

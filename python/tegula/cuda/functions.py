@@ -169,6 +169,7 @@ class Function:
         parameters: Iterable[bytes],
         cooperative: bool = False,
         cluster: tuple[int, int, int] = (1, 1, 1),
+        dependent: bool = False,
     ) -> None:
         """Launches with each parameter's bytes. The function's context must be current."""
         pointers = (ctypes.c_char_p * len(values := list(parameters)))(*values)
@@ -176,7 +177,7 @@ class Function:
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = block
         config.sharedMemBytes, config.hStream = shared, stream
-        if attributes := _launch_attributes(cooperative, cluster):
+        if attributes := _launch_attributes(cooperative, cluster, dependent):
             config.attrs, config.numAttrs = attributes, len(attributes)
         driver.call("cuLaunchKernelEx", config, self.handle, ctypes.addressof(pointers) if values else 0, 0)
 
@@ -242,7 +243,7 @@ class Function:
         return lambda *arguments: self.launch(grid, block, arguments, *rest)
 
 
-def _launch_attributes(cooperative: bool, cluster: tuple[int, int, int]) -> list[Any]:
+def _launch_attributes(cooperative: bool, cluster: tuple[int, int, int], dependent: bool) -> list[Any]:
     attributes = []
 
     def add(name: str) -> Any:
@@ -255,6 +256,8 @@ def _launch_attributes(cooperative: bool, cluster: tuple[int, int, int]) -> list
     if cluster != (1, 1, 1):
         sizes = add("CLUSTER_DIMENSION").clusterDim
         sizes.x, sizes.y, sizes.z = cluster
+    if dependent:
+        add("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
     return attributes
 
 

@@ -88,7 +88,7 @@ class GpuYieldOp(Terminator, name="tilegpu.yield"): ...
 
 
 class SyncOp(Operation, name="tilegpu.sync"):
-    fence = Attribute[str | None]()
+    fence, cluster = Attribute[str | None](), Attribute[str | None]()
 
 
 class ProxyFenceOp(Operation, name="tilegpu.proxy_fence"): ...
@@ -102,6 +102,14 @@ class TakeTurnOp(Turn, name="tilegpu.take_turn"): ...
 
 
 class PassTurnOp(Turn, name="tilegpu.pass_turn"): ...
+
+
+class BlockIdOp(Pure, name="tilegpu.block_id"):
+    count = Attribute[int]()
+
+
+class CollectOp(Operation, name="tilegpu.collect"):
+    sources = Operands(0)
 
 
 class ScratchOp(SharedAllocation, name="tilegpu.scratch"):
@@ -127,7 +135,7 @@ class PutOp(ScratchWrite, ByRounds, name="tilegpu.put"): ...
 
 
 class GetOp(ByRounds, name="tilegpu.get"):
-    earlier, flip = OptionalOperand(1), Attribute[int](0)
+    earlier, flip, peer = OptionalOperand(1), Attribute[int](0), Attribute[int | None]()
 
 
 class ByStrides(ScratchAccess):
@@ -281,6 +289,7 @@ class TMemLoadOp(TMemTransfer, name="tilegpu.tmem_load"): ...
 class TCMMAOp(SharedAccess, name="tilegpu.tc_mma"):
     written_buffers, is_async_proxy = ("total",), True
     a, b, total, adds = Operand(0), Operand(1), Operand(2), Operand(3)
+    paired = Attribute[bool](False)
 
 
 class WaitMMAsOp(Operation, name="tilegpu.wait_mmas"):

@@ -113,11 +113,6 @@ def test_spills_are_remarked():
     assert [remark["kind"] for remark in usage["remarks"]] == ["spill"]
 
 
-def test_clusters_are_ignored_with_a_warning():
-    with pytest.warns(UserWarning, match="num_ctas"):
-        build(add_kernel, "sm_90", {"BLOCK": 128}, num_ctas=2)
-
-
 def test_unknown_architecture():
     with pytest.raises(SettingError, match=r"sm_75.*sm_80"):
         build(add_kernel, "sm_75", {"BLOCK": 128})

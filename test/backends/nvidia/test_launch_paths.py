@@ -1,7 +1,6 @@
 """The same kernels through each launcher that follows a `GpuLaunch`."""
 
 import ctypes
-import dataclasses
 import json
 import subprocess
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from cuda.pathfinder import find_nvidia_header_directory
 
 import tegula
 import tegula.language as tl
-from kernel_tools.launching import hooked, python_calls
+from kernel_tools.launching import python_calls
 from kernel_tools.xla import call_handler, lower_for_cuda, workspace
 from tegula import cuda, sim
 from tegula.backends.launches import GpuLaunch
@@ -99,6 +98,13 @@ CASES = {
         meeting, 3, 3 * X[0, :48], lambda launch: launch.cooperative, {"launch_cooperative_grid": True}
     ),
     "shared memory": Case(large_tile, 3, 3 * X.sum(0), lambda launch: launch.shared_bytes > 48 << 10),
+    "cluster": Case(
+        mapped_in_the_kernel,
+        3,
+        _GROWING - _SECOND,
+        lambda launch: launch.cluster == (2, 1, 1) and launch.scratch_bytes == 256 and launch.dependent,
+        {"num_ctas": 2, "launch_pdl": True},
+    ),
 }
 
 
@@ -195,13 +201,10 @@ def test_every_launcher_follows_the_description(case, path, tmp_path):
     with sim.recording() as launches:
         path(case, x, out, tmp_path)
     np.testing.assert_array_equal(out.copy_to_host()[: len(case.expected)], case.expected)
-    seen = launches[-1].grid, launches[-1].block, launches[-1].shared, launches[-1].cooperative
-    assert seen == (
-        (PROGRAMS, 1, 1),
-        (described.threads, 1, 1),
-        described.shared_bytes,
-        described.cooperative,
-    )
+    seen = launches[-1]
+    assert (seen.grid, seen.block) == ((PROGRAMS * described.cluster[0], 1, 1), (described.threads, 1, 1))
+    assert (seen.shared, seen.cooperative) == (described.shared_bytes, described.cooperative)
+    assert (seen.cluster, seen.dependent) == (described.cluster, described.dependent)
 
 
 @pytest.mark.parametrize("path", [through_python, through_the_warm_path, through_xla, through_c])
@@ -211,30 +214,13 @@ def test_every_launcher_reads_the_fault_record(path, tmp_path):
         path(case, *arrays(case), tmp_path)
 
 
-@pytest.mark.parametrize("path", [through_python, through_xla, through_c])
-def test_a_cluster_reaches_the_driver(path, tmp_path):
-    def ask_for_clusters(stages, target, options):
-        def cubin(ptx, metadata, assemble=stages["cubin"]):
-            metadata.launch = dataclasses.replace(metadata.launch, cluster=(PROGRAMS, 1, 1))
-            return assemble(ptx, metadata)
-
-        stages["cubin"] = cubin
-
-    with (
-        hooked(tegula.hooks.edit_stages, ask_for_clusters),
-        sim.recording() as launches,
-    ):
-        path(CASES["plain"], *arrays(CASES["plain"]), tmp_path)
-    assert {launch.cluster for launch in launches} == {(PROGRAMS, 1, 1)}
-
-
 def test_the_stored_description(tmp_path):
     """As docs/export.md describes it. A change here needs a new version of bundles and dumps."""
     compiled(CASES["tensor maps"]).dump(tmp_path)
     launch = json.loads((tmp_path / "mapped.json").read_text())["metadata"]["launch"]
     assert (
         " ".join(launch)
-        == "threads shared_bytes tensor_maps scratch_bytes has_fault_record cooperative cluster"
+        == "threads shared_bytes tensor_maps scratch_bytes has_fault_record cooperative cluster dependent"
     )
     view = {"base": 0, "sizes": [{"parameter": 2}, 128], "strides": [128, 1]}
     assert launch["tensor_maps"][0] == view | {
@@ -283,3 +269,10 @@ def test_a_late_stages_file_is_launched_with_its_own_options(tmp_path):
     ptx.write_text(ptx.read_text().replace(".reqntid 64", ".reqntid 128"))
     launch = tegula.compile(ptx, options={"num_warps": 4, "launch_cooperative_grid": True}).metadata.gpu
     assert (launch.threads, launch.cooperative) == (128, True)
+
+
+def test_the_longest_grid_counts_every_block():
+    kernel, (x, out) = compiled(CASES["cluster"]), arrays(CASES["cluster"])
+    kernel[(1,)](x, out, 3)
+    with pytest.raises(tegula.OutOfResources, match="programs along axis 0"):
+        kernel[(1 << 30,)](x, out, 3)

@@ -48,6 +48,16 @@ def Tile_NumProgramsOp : Tile_GridOp<"num_programs"> {
   let summary = "the grid's size along an axis";
 }
 
+def Tile_AwaitPreviousOp : Tile_Op<"await_previous", [Tile_ReadsAndWrites]> {
+  let summary = "waits until the launches before this one in its stream have ended, with all their writes";
+  let assemblyFormat = "attr-dict";
+}
+
+def Tile_AllowNextOp : Tile_Op<"allow_next", [Tile_ReadsAndWrites]> {
+  let summary = "once every program has run this or ended, a dependent launch may start; it orders no memory";
+  let assemblyFormat = "attr-dict";
+}
+
 //===-- Making and rearranging tiles ------------------------------------------------------------===//
 
 def Tile_ArangeOp : Tile_Op<"arange", [Pure]> {

@@ -14,7 +14,8 @@ def TileGPU_Dialect : Dialect {
     tile's padded shape, whose sizes are powers of two: each input bit has a basis, which is one
     coordinate per axis, and an input maps to the XOR of its set bits' bases.
 
-    The module says what it is compiled for: `tilegpu.target`, `tilegpu.num_warps`, `tilegpu.num_stages`.
+    The module says what it is compiled for: `tilegpu.target`, `tilegpu.num_warps`, `tilegpu.num_stages`,
+    and `tilegpu.num_ctas`, the blocks of a program's cluster.
     It gathers missed fast paths in `tilegpu.remarks`, and what a launch must check in
     `tilegpu.preconditions`, unless it is marked `tilegpu.unconditional`. The marks that passes leave on
     ops are listed in `backends/gpu/marks.py`, and those on NVIDIA's dots in `backends/nvidia/chip.py`.
@@ -68,6 +69,7 @@ class TileGPU_Op<string mnemonic, list<Trait> traits = []> : Op<TileGPU_Dialect,
 def TileGPU_Reads : MemoryEffects<[MemRead]>;
 def TileGPU_Ordered : MemoryEffects<[MemRead, MemWrite]>;
 def TileGPU_Count : ConfinedAttr<I64Attr, [IntNonNegative]>;
+def TileGPU_Reach : Tile_Keyword<["shared", "all"]>;
 def TileGPU_Numbers : Tile_TileOf<[Tile_Number]>;
 
 //===-- Layouts and shared memory ---------------------------------------------------------------===//
@@ -158,7 +160,11 @@ def TileGPU_YieldOp : TileGPU_Op<"yield", [Pure, Terminator,
 
 def TileGPU_SyncOp : TileGPU_Op<"sync", [TileGPU_Ordered]> {
   let summary = "a barrier of the warps that run it; `fence` first shows earlier writes to wgmma and TMA";
-  let arguments = (ins OptionalAttr<Tile_Keyword<["shared", "all"]>>:$fence);
+  let description = [{
+    With `cluster`, they also meet the same warps of the program's other blocks. That orders each block's
+    accesses to its own shared memory, or all accesses.
+  }];
+  let arguments = (ins OptionalAttr<TileGPU_Reach>:$fence, OptionalAttr<TileGPU_Reach>:$cluster);
   let assemblyFormat = "attr-dict";
 }
 
@@ -177,6 +183,24 @@ def TileGPU_PassTurnOp : TileGPU_Op<"pass_turn", [TileGPU_Ordered]> {
   let summary = "each half of the warps, or only `half`, lets the other pass its next `take_turn`";
   let arguments = (ins OptionalAttr<TileGPU_Count>:$half);
   let assemblyFormat = "attr-dict";
+}
+
+//===-- Clusters --------------------------------------------------------------------------------===//
+
+def TileGPU_BlockIdOp : TileGPU_Op<"block_id", [Pure]> {
+  let summary = "which of its program's `count` blocks this is";
+  let arguments = (ins ConfinedAttr<I64Attr, [IntPositive]>:$count);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$count attr-dict";
+}
+
+def TileGPU_CollectOp : TileGPU_Op<"collect", [TileGPU_Reads]> {
+  let summary = "the sources as block 0 holds them, then as block 1 does, and so on as far as the results go";
+  let description = "Every block of the program runs it.";
+  let arguments = (ins Variadic<Tile_Value>:$sources);
+  let results = (outs Variadic<Tile_Value>:$collected);
+  let assemblyFormat = "$sources attr-dict `:` type($sources) `->` type($collected)";
+  let hasVerifier = 1;
 }
 
 //===-- Exchanges between warps -----------------------------------------------------------------===//
@@ -203,9 +227,13 @@ def TileGPU_PutOp : TileGPU_Op<"put", [TileGPU_Ordered]> {
 def TileGPU_GetOp : TileGPU_Op<"get", [TileGPU_Reads, OptionalTypesMatchWith<
     "earlier has the result's type", "result", "earlier", "$_self">]> {
   let summary = "reads what a `put` with the same attributes wrote; the other rounds come from `earlier`";
-  let description = "With `flip`, each element comes from the position that differs in those bits.";
+  let description = [{
+    With `flip`, each element comes from the position that differs in those bits. With `peer`, it comes
+    from the shared memory of that block of the cluster.
+  }];
   let arguments = (ins TileGPU_ScratchType:$scratch, Optional<Tile_Value>:$earlier, DenseI64ArrayAttr:$offsets,
-                       TileGPU_Count:$rounds, TileGPU_Count:$round, OptionalAttr<TileGPU_Count>:$flip);
+                       TileGPU_Count:$rounds, TileGPU_Count:$round, OptionalAttr<TileGPU_Count>:$flip,
+                       OptionalAttr<TileGPU_Count>:$peer);
   let results = (outs Tile_Value:$result);
   let assemblyFormat = "$scratch (`after` $earlier^)? attr-dict `:` type($result)";
   let hasVerifier = 1;
@@ -420,7 +448,9 @@ def TileGPU_TMemLoadOp : TileGPU_Op<"tmem_load", [TileGPU_Reads]> {
 
 def TileGPU_TCMMAOp : TileGPU_Op<"tc_mma", [TileGPU_Ordered]> {
   let summary = "starts to put a @ b in `total` by `tcgen05.mma`, or if `adds`, to add it there";
-  let arguments = (ins TileGPU_AnyBuffer:$a, TileGPU_BufferType:$b, TileGPU_TMemType:$total, I1:$adds);
+  let description = "If `paired`, `b` has half of the columns, and the first of two blocks starts it for both.";
+  let arguments = (ins TileGPU_AnyBuffer:$a, TileGPU_BufferType:$b, TileGPU_TMemType:$total, I1:$adds,
+                       UnitAttr:$paired);
   let assemblyFormat = [{
     operands attr-dict `:` qualified(type($a)) `,` qualified(type($b)) `->` qualified(type($total))
   }];

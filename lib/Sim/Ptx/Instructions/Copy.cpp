@@ -40,7 +40,7 @@ void runCopy(Warp &warp, I in, Mask mask) {
         warp.locate(lane, Space::Shared, warp.addressAt(&in.operands[0], lane), in.count, in.count);
     warp.checkWrite(by, target, in.count, !std::memcmp(target.bytes, data, in.count));
     std::memcpy(target.bytes, data, in.count);
-    copy.address[lane] = target.address;
+    copy.address[lane] = offsetOf(target.address);
     copy.group[lane] = warp.copyGroups[lane];
   }
   warp.countTraffic(sources, reading, in.count);

@@ -370,6 +370,7 @@ _RULES: dict[type[ir.Operation], Callable[..., Facts | None]] = {
     ir.AndIOp: _and,
     ir.CmpIOp: _compare,
     ir.SelectOp: _select,
+    ir.BlockIdOp: lambda op: Facts((Axis(),), op.count - 1, True),
     **dict.fromkeys([ir.ProgramIdOp, ir.NumProgramsOp], _grid),
     **dict.fromkeys([ir.SplatOp, ir.ItemOp], _reshaped(_splat)),
     **dict.fromkeys([ir.AddIOp, ir.SubIOp, ir.AddPtrOp], _add),

@@ -50,7 +50,7 @@ class Extents:
         ):
             return None
         # Intervals overstate anything else, and a launch could then fail their needs for no reason.
-        is_exact = found.is_point or isinstance(ir.producer_of(source), ir.GridQuery)
+        is_exact = found.is_point or isinstance(ir.producer_of(source), (ir.GridQuery, ir.BlockIdOp))
         return found if is_exact or not self.ranges.at_launch else None
 
     def is_fixed(self, symbol: Symbol) -> bool:

@@ -23,7 +23,9 @@ _WITHOUT_LOOP_PASSES = (
 
 
 class CpuBackend(Backend):
-    idle_options = frozenset({"num_warps", "num_stages", "num_ctas", "maxnreg", "specialize_warps"})
+    idle_options = frozenset(
+        {"num_warps", "num_stages", "num_ctas", "maxnreg", "specialize_warps", "launch_pdl"}
+    )
 
     def __init__(self, machine: Machine, target: str) -> None:
         self.machine = machine

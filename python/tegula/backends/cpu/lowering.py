@@ -162,6 +162,7 @@ RULES: dict[type[ir.Operation], Callable[..., None]] = {
     ir.BarrierOp: lambda kernel, op: None,  # One thread runs the program, and no load is fused across this.
     ir.AssertOp: reporting.lower_assert,
     ir.PrintOp: reporting.lower_print,
+    **dict.fromkeys([ir.AwaitPreviousOp, ir.AllowNextOp], lambda kernel, op: None),
     ir.ClockOp: reporting.lower_clock,
     ir.IfOp: partial(regions.lower_if, lower_block=_lower_block),
     ir.ForOp: partial(regions.lower_for, lower_block=_lower_block),

@@ -51,6 +51,16 @@ class Chip(abc.ABC):
         return False
 
     @property
+    def cluster_blocks(self) -> int:
+        """The most blocks that can run one program, and reach each other's shared memory."""
+        return 1
+
+    @property
+    def multicasts(self) -> bool:
+        """Whether its copy engine can fill a buffer in each block of a cluster at once."""
+        return False
+
+    @property
     def tensor_columns(self) -> int:
         """Of its tensor memory, if it has any."""
         return 0

@@ -16,9 +16,11 @@ from tegula.backends.gpu.chips import Chip, GpuBackend
 from tegula.backends.gpu.layouts.linear import RegisterLayout, Shape
 from tegula.backends.interface import Options
 from tegula.errors import CompilationError
+from tegula.targets import Target
 
 _TARGET, _NUM_WARPS, _NUM_STAGES = "tilegpu.target", "tilegpu.num_warps", "tilegpu.num_stages"
-_SPECIALIZE = "tilegpu.specialize_warps"
+_SPECIALIZE, _NUM_CTAS = "tilegpu.specialize_warps", "tilegpu.num_ctas"
+_COOPERATIVE, _DEPENDENT = "tilegpu.cooperative", "tilegpu.dependent"
 
 
 class Partition(NamedTuple):
@@ -49,8 +51,19 @@ class Partition(NamedTuple):
 def configure(module: ir.Module, target: str, options: Options) -> None:
     for name, value in (_TARGET, target), (_NUM_WARPS, options.num_warps), (_NUM_STAGES, options.num_stages):
         ir.set_attribute(ir.module_op(module), name, value)
-    if options.specialize_warps:
-        ir.mark(ir.module_op(module), _SPECIALIZE)
+    if options.num_ctas > 1:
+        set_blocks(module, options.num_ctas)
+    for name, is_set in (
+        (_SPECIALIZE, options.specialize_warps),
+        (_COOPERATIVE, options.launch_cooperative_grid),
+        (_DEPENDENT, options.launch_pdl and Target(target).overlaps_launches),
+    ):
+        if is_set:
+            ir.mark(ir.module_op(module), name)
+
+
+def set_blocks(module: ir.Module, blocks: int) -> None:
+    ir.set_attribute(ir.module_op(module), _NUM_CTAS, blocks)
 
 
 def set_num_warps(module: ir.Module, num_warps: int) -> None:
@@ -80,6 +93,20 @@ def num_stages_of(op: ir.Operation) -> int:
 def specializes_warps(op: ir.Operation) -> bool:
     """Whether the kernel's options ask for that, as a loop's hint can."""
     return bool(_module_attribute(op, _SPECIALIZE))
+
+
+def blocks_of(op: ir.Operation) -> int:
+    """How many run each program. Until `split-programs`, how many the options ask for."""
+    return _module_attribute(op, _NUM_CTAS, 1)
+
+
+def is_cooperative(op: ir.Operation) -> bool:
+    return bool(_module_attribute(op, _COOPERATIVE))
+
+
+def is_dependent(op: ir.Operation) -> bool:
+    """Whether its launch may start before the one ahead of it has ended."""
+    return bool(_module_attribute(op, _DEPENDENT))
 
 
 def partitions_in(kernel: ir.FuncOp) -> list[ir.PartitionOp]:

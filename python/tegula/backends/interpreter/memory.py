@@ -118,6 +118,6 @@ RULES: Rules = {
     ir.AtomicStoreOp: lambda op: _store,
     ir.AtomicRMWOp: _read_modify_write,
     ir.AtomicCASOp: lambda op: _compare_and_swap,
-    ir.BarrierOp: lambda op: lambda state: None,
+    **dict.fromkeys([ir.BarrierOp, ir.AwaitPreviousOp, ir.AllowNextOp], lambda op: lambda state: None),
 }
 """Their functions take the `State` first."""

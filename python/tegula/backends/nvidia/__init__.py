@@ -15,7 +15,7 @@ from tegula.backends.gpu.chips import Chip, GpuBackend
 from tegula.backends.interface import Artifact, Backend, Launcher, Metadata, Options, Stage
 from tegula.backends.nvidia import toolchain
 from tegula.backends.nvidia.architectures import architecture_named
-from tegula.errors import SettingError, ToolchainError, warn_of_no_effect
+from tegula.errors import SettingError, ToolchainError
 
 
 class NvidiaBackend(GpuBackend):
@@ -24,8 +24,6 @@ class NvidiaBackend(GpuBackend):
         self.target = f"cuda:sm_{self._architecture.sm}"
 
     def fingerprint(self, options: Options) -> str:
-        if options.num_ctas > 1:
-            warn_of_no_effect("num_ctas above 1", "each program runs as one block")
         toolchain.check_ptxas(self._architecture)
         digests = []
         for name, path in options.extern_libs:

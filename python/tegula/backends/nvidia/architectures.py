@@ -44,6 +44,16 @@ class Architecture(NamedTuple):
         return self.sm >= 90
 
     @property
+    def cluster_blocks(self) -> int:
+        """CUDA calls this size portable."""
+        return 8 if self.sm >= 90 else 1
+
+    @property
+    def multicasts(self) -> bool:
+        """The PTX ISA warns that `.multicast::cluster` is slow on the others."""
+        return self.has_wgmma or self.has_tcgen05
+
+    @property
     def builds_tensor_maps(self) -> bool:
         """`tensormap.replace` exists only in targets such as sm_90a, whose code runs on no later chip."""
         return self.processor.endswith("a")

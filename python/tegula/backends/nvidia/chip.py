@@ -59,6 +59,14 @@ class NvidiaChip(Chip):
         return self.architecture.moves_registers
 
     @property
+    def cluster_blocks(self) -> int:
+        return self.architecture.cluster_blocks
+
+    @property
+    def multicasts(self) -> bool:
+        return self.architecture.multicasts
+
+    @property
     def tensor_columns(self) -> int:
         return TMEM_COLUMNS * self.architecture.has_tcgen05
 

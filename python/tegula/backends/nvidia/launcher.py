@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -69,7 +70,8 @@ class LoadedKernel:
             advice = "Reduce num_warps, or set maxnreg."
             raise OutOfResources(registers, device.MAX_REGISTERS_PER_BLOCK, "registers", advice)
         self.handle, self.module_handle, self.context = self.function.handle, code.handle, context
-        self.max_grid = device.MAX_GRID_DIM_X, device.MAX_GRID_DIM_Y, device.MAX_GRID_DIM_Z
+        most_blocks = device.MAX_GRID_DIM_X, device.MAX_GRID_DIM_Y, device.MAX_GRID_DIM_Z
+        self.max_grid = tuple(map(operator.floordiv, most_blocks, metadata.gpu.cluster))
 
     @property
     def multiprocessors(self) -> int:
@@ -217,8 +219,9 @@ class CudaLauncher:
                 driver.call("cuMemsetD8Async", record_address, 0, record.nbytes, stream)
                 parameters.append(struct.pack("Q", record_address))
 
-            shape = grid, (launch.threads, 1, 1), launch.shared_bytes
-            loaded.function.enqueue(*shape, stream, parameters, launch.cooperative, launch.cluster)
+            shape = list(map(operator.mul, grid, launch.cluster)), (launch.threads, 1, 1), launch.shared_bytes
+            attributes = launch.cooperative, launch.cluster, launch.dependent
+            loaded.function.enqueue(*shape, stream, parameters, *attributes)
 
             if record is not None:
                 driver.call("cuMemcpyDtoHAsync", record.ctypes.data, record_address, record.nbytes, stream)

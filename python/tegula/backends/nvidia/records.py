@@ -19,7 +19,7 @@ def launch_record(metadata: Metadata) -> Record:
     """A `TegulaLaunch`."""
     launch = metadata.gpu
     passed = len(metadata.parameters), len(launch.tensor_maps), launch.scratch_bytes, launch.has_fault_record
-    return *passed, launch.threads, launch.shared_bytes, launch.cooperative, launch.cluster
+    return *passed, launch.threads, launch.shared_bytes, launch.cooperative, launch.cluster, launch.dependent
 
 
 def map_records(metadata: Metadata) -> Record:

@@ -58,7 +58,8 @@ def _normalise(module: ir.Module) -> int:
     kernel = ir.kernel_of(module)
     flatten_combiners(module)
     widen_offsets(module)
-    for op in ir.find(kernel, (ir.PrintOp, ir.AssertOp, ir.BarrierOp)):  # The forward launch saw to these.
+    # The forward launch saw to these.
+    for op in ir.find(kernel, (ir.PrintOp, ir.AssertOp, ir.BarrierOp, ir.LaunchOrder)):
         op.erase()
     remove_marks(kernel, SIGNED, UNCHECKED, *_LOOP_HINTS)
     expand_views(module)

@@ -77,6 +77,7 @@ class Generator(Statements):
             "num_stages": self.pick([1, 2, 3, 3]),
             "enable_fp_fusion": False,
             "specialize_warps": self.chance(SPECIALIZED_SHARE),
+            "num_ctas": self.pick([1, 1, 1, 1, 1, 2, 2, 4, 8]),
         }
         parts = self.lines, self.arrays, self.descriptors, self.scalars, self.programs, options, tuning
         return Program(*parts, tuple(sorted(self.features))).pruned()

@@ -15,7 +15,7 @@ from tegula import ir
 from tegula.backends.gpu.chips import Chip
 from tegula.backends.gpu.configuration import chip_of, operations_by_partition
 from tegula.backends.gpu.layouts.encoding import bytes_of, columns_of, is_buffer, is_tmem
-from tegula.backends.gpu.marks import OFFSET, OWNER, SHARED
+from tegula.backends.gpu.marks import MULTICAST, OFFSET, OWNER, SHARED
 from tegula.backends.gpu.passes.rewriting import root_of
 from tegula.errors import OutOfResources
 
@@ -77,6 +77,8 @@ def live_blocks(kernel: ir.FuncOp, stores_overlap: bool = False) -> dict[ir.Oper
                 block.last = len(ops)
             elif partition == 1:
                 block.returned = last
+            if block.is_lent and MULTICAST in op.attributes:
+                block.first = 0  # Another block may start to fill it at any time.
     return blocks
 
 

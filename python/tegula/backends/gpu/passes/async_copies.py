@@ -5,15 +5,17 @@ A view's access gets this far only on a GPU whose copy engine can make it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from tegula import ir
-from tegula.backends.gpu.configuration import chip_of
+from tegula.backends.gpu.configuration import blocks_of, chip_of
 from tegula.backends.gpu.layouts.encoding import buffer_type, contents_of
 from tegula.backends.gpu.layouts.linear import SharedLayout
-from tegula.backends.gpu.marks import CONTIGUITY, TESTS, VECTOR
+from tegula.backends.gpu.marks import CONTIGUITY, MULTICAST, REPLICATED, TESTS, VECTOR
 
 _MBARRIER = buffer_type("i64", SharedLayout((1,), ()))
+_SWIZZLE_ROWS = 8
 
 
 def padding_of(access: ir.ViewAccess) -> str:
@@ -30,14 +32,32 @@ def block_buffer_type(access: ir.ViewAccess) -> str:
     return buffer_type(element, chip_of(access).buffer_layout(shape, ir.size_of(element), len(shape) - 1))
 
 
-def tensor_map(access: ir.ViewAccess) -> ir.Value:
+def sliced_axis(shape: Sequence[int]) -> int:
+    """The one along which the blocks share out a multicast. Each slice is then one piece of each panel."""
+    return next(axis for axis, size in enumerate(shape) if size > 1)
+
+
+def _multicast_of(load: ir.ViewLoadOp) -> int | None:
+    """Outside a loop, the blocks would lose more by meeting than they save."""
+    is_repeated = any(isinstance(outer, ir.Loop) for outer in load.ancestors())
+    if REPLICATED not in load.attributes or not is_repeated or not chip_of(load).multicasts:
+        return None
+    shape, blocks = ir.shape_of(load.result), blocks_of(load)
+    fits = shape[sliced_axis(shape)] >= blocks and math.prod(shape[:-1]) >= _SWIZZLE_ROWS * blocks
+    return blocks if fits else None
+
+
+def tensor_map(access: ir.ViewAccess, multicast: int | None = None) -> ir.Value:
     view, block, padding = access.view, access.tile, padding_of(access)
     for user in ir.users_of(view):
-        if isinstance(user, ir.TensorMapOp) and user.padding == padding:
+        if isinstance(user, ir.TensorMapOp) and (user.padding, ir.attribute_of(user, MULTICAST)) == (
+            padding,
+            multicast,
+        ):
             return user.result
     width = min(chip_of(access).bank_row_bytes, ir.shape_of(block)[-1] * ir.size_of(ir.element_of(block)))
     return ir.Builder.after(view, access.maker).op(
-        ir.TensorMapOp, view, type="i64", width=width, padding=padding
+        ir.TensorMapOp, view, type="i64", width=width, padding=padding, **{MULTICAST: multicast}
     )
 
 
@@ -64,8 +84,9 @@ def start_copy(
 ) -> ir.Operation:
     """What makes a load asynchronous. Only a view's signals an mbarrier."""
     if isinstance(load, ir.ViewLoadOp):
-        operands = [tensor_map(load), buffer, mbarrier(), builder.constant(1, "i1"), *load.offsets]
-        return builder.create(ir.TMALoadOp, operands, attributes=tests_of(load))
+        blocks = _multicast_of(load)
+        operands = [tensor_map(load, blocks), buffer, mbarrier(), builder.constant(1, "i1"), *load.offsets]
+        return builder.create(ir.TMALoadOp, operands, attributes=tests_of(load) | {MULTICAST: blocks})
     mask = builder.constant(1, builder.like(load.pointer, "i1")) if load.mask is None else load.mask
     marks = {name: ir.attribute_of(load, name) for name in (VECTOR, CONTIGUITY)}
     return builder.create(ir.CopyOp, [load.pointer, mask, buffer], attributes=marks)

@@ -25,6 +25,7 @@ from tegula.backends.gpu.passes.measure_accesses import element_size
 
 _KEEP_LAYOUT = (
     ir.FlipOp,
+    ir.CollectOp,
     ir.Elementwise,
     ir.ScanOp,
     ir.PrintOp,

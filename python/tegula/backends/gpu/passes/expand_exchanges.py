@@ -10,6 +10,7 @@ a histogram and a shape operation that no layout can follow go through memory in
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -38,7 +39,7 @@ def expand_exchanges(module: ir.Module) -> None:
     kinds = ir.ConvertOp, ir.Combining, ir.GatherOp, ir.HistogramOp, ir.Atomic, ir.ClockOp, ir.LoadOp
     for partition, ops in operations_by_partition(ir.kernel_of(module)):
         expander = _Expander(partition)
-        for op in [op for op in ops if isinstance(op, (*kinds, ir.FlipOp, *REARRANGEMENTS))]:
+        for op in [op for op in ops if isinstance(op, (*kinds, ir.FlipOp, ir.CollectOp, *REARRANGEMENTS))]:
             expander.expand(op)
 
 
@@ -85,6 +86,8 @@ class _Expander:
             self._combine(op)
         elif isinstance(op, ir.FlipOp):
             self._flip(op)
+        elif isinstance(op, ir.CollectOp):
+            self._collect(op)
         elif isinstance(op, ir.GatherOp):
             self._gather(op)
         elif isinstance(op, ir.HistogramOp):
@@ -95,29 +98,49 @@ class _Expander:
             self._share_result(op)
 
     def _exchange(
-        self, builder: ir.Builder, values: Sequence[ir.Value], target: RegisterLayout, flip: int | None = None
+        self,
+        builder: ir.Builder,
+        values: Sequence[ir.Value],
+        target: RegisterLayout,
+        flip: int | None = None,
+        peers: int = 0,
     ) -> list[ir.Value]:
-        """Values of one layout. They pass together, so that they share their barriers."""
+        """Values of one layout. They pass together, so that they share their barriers.
+
+        With `peers`, the results are the values of each of the cluster's first so many blocks in turn.
+        """
         source = self._layout_of(values[0])
         plan = plan_exchange(source, target, max(map(_size_of, values)), self._chip)
         spaces = [_scratch(builder, plan.bytes) for _ in values]
-        earlier: list[list[ir.Value]] = [[] for _ in values]
+        reads = list(itertools.product(range(peers) or [None], zip(spaces, values, strict=True)))
+        earlier: list[list[ir.Value]] = [[] for _ in reads]
         for round in filter(source.positions.is_inside, span(bits_of(plan.rounds))):
             where = {"offsets": plan.memory.offsets, "rounds": plan.rounds, "round": round}
             for scratch, value in zip(spaces, values, strict=True):
                 builder.create(ir.PutOp, [scratch, value], attributes=where)
+            if peers:
+                builder.create(ir.SyncOp, attributes={"cluster": "shared"})
             earlier = [
                 builder.create(
-                    ir.GetOp, [scratch, *rest], [_type_like(value, target)], where | {"flip": flip}
+                    ir.GetOp,
+                    [scratch, *rest],
+                    [_type_like(value, target)],
+                    where | {"flip": flip, "peer": peer},
                 ).results
-                for scratch, value, rest in zip(spaces, values, earlier, strict=True)
+                for (peer, (scratch, value)), rest in zip(reads, earlier, strict=True)
             ]
+            if peers:  # No block may reuse that memory, or end, while another reads it.
+                builder.create(ir.SyncOp, attributes={"cluster": "all"})
         return [result for (result,) in earlier]
 
     def _convert(self, op: ir.ConvertOp) -> None:
         source, target = self._layout_of(op.source), self._layout_of(op.result)
         if not prefers_shuffles(source, target, _size_of(op.source), self._chip):
             ir.replace(op, *self._exchange(ir.Builder(op), [op.source], target))
+
+    def _collect(self, op: ir.CollectOp) -> None:
+        layout, peers = self._layout_of(op.sources[0]), len(op.results) // len(op.sources)
+        ir.replace(op, *self._exchange(ir.Builder(op), op.sources, layout, peers=peers))
 
     def _flip(self, op: ir.FlipOp) -> None:
         layout = self._layout_of(op.source)

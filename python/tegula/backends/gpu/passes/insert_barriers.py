@@ -30,7 +30,7 @@ from tegula.backends.gpu.passes.thread_order import Site, ThreadOrder, site_of
 
 _UNORDERED = (
     *(ir.SyncOp, ir.ProxyFenceOp, ir.CommitOp, ir.WaitStoresOp),
-    *(ir.PrintOp, ir.AssertOp, ir.ClockOp),
+    *(ir.PrintOp, ir.AssertOp, ir.ClockOp, ir.LaunchOrder),
 )
 """They have effects, but none on a kernel's data. Any other effect without a trait may touch all memory."""
 _EVERYWHERE = frozenset({ANYWHERE})
@@ -228,6 +228,14 @@ class _Hazards:
         self._times[sync] = self._times[op]
         return self._pass_barrier(sync, pending, edit=True)
 
+    def _end_stores(self, sync: ir.SyncOp, pending: _Pending, edit: bool) -> _Pending:
+        """Only their own block can wait for them."""
+        if stores := {access for access in pending if access.storing}:
+            self._changes += 1
+            if edit:
+                ir.Builder(sync).create(ir.WaitStoresOp, attributes={"written": True})
+        return pending - stores
+
     def _pass_barrier(self, sync: ir.SyncOp, pending: _Pending, edit: bool) -> _Pending:
         if unfenced := self._unfenced(sync, pending):
             fence = "all" if any(access.origins for access in unfenced) else "shared"
@@ -246,6 +254,8 @@ class _Hazards:
             elif isinstance(op, ir.Loop):
                 pending = self._visit_loop(op, pending, edit)
             elif isinstance(op, ir.SyncOp):
+                if op.cluster == "all":
+                    pending = self._end_stores(op, pending, edit)
                 pending = self._pass_barrier(op, pending, edit)
             elif isinstance(op, ir.WaitStoresOp):
                 pending = frozenset(access for access in pending if not access.storing)

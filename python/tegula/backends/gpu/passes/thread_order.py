@@ -53,7 +53,7 @@ def threads_of(layout: RegisterLayout, writes: bool) -> Table:
     return sum((where & basis != 0) << bit for bit, basis in enumerate(layout.threads) if basis)
 
 
-def _may_tell_threads_apart(op: ir.Operation) -> bool:
+def may_tell_threads_apart(op: ir.Operation) -> bool:
     """By a special register, such as `%tid`. A scalar is then no longer one number."""
     return isinstance(op, ir.InlineAsmOp) and ("%" in op.text or not op.is_pure)
 
@@ -95,7 +95,7 @@ class ThreadOrder:
 
     @functools.cached_property
     def _has_uniform_scalars(self) -> bool:
-        return not any(map(_may_tell_threads_apart, self._operations))
+        return not any(map(may_tell_threads_apart, self._operations))
 
     def _find_footprint(self, op: ir.PlainAccess) -> Footprint | None:
         if not self._has_uniform_scalars:

@@ -16,8 +16,9 @@ _State = dict[int, ir.Value]
 class Variables:
     """Until `resolve`, a read is a marked `ub.poison`, and a write a marked `arith.ori`."""
 
-    def __init__(self, kernel: ir.FuncOp) -> None:
-        self._kernel = kernel
+    def __init__(self, holder: ir.HoldsBody) -> None:
+        """`holder` is a kernel or one of its partitions."""
+        self._holder = holder
         self._initial: list[int] = []
 
     def new(self, initial: int) -> int:
@@ -34,8 +35,8 @@ class Variables:
 
     def resolve(self) -> None:
         """The loops and branches that hold a write are made anew."""
-        builder = ir.Builder(ir.operations_of(self._kernel.body)[0])
-        _visit(self._kernel.body, dict(enumerate(builder.constant(x, "i32") for x in self._initial)))
+        builder = ir.Builder(ir.operations_of(self._holder.body)[0])
+        _visit(self._holder.body, dict(enumerate(builder.constant(x, "i32") for x in self._initial)))
 
 
 def _visit(block: ir.Block, state: _State) -> _State:

@@ -43,7 +43,9 @@ RULES = {kind: rule for part in _PARTS for kind, rule in part.RULES.items()}
 NEVER_MET: dict[type[ir.Operation], str] = {
     ir.DotOp: "stage-operands makes it one of the GPU's own dots",
     ir.Compound: "expand-compounds replaces it",
-    **dict.fromkeys([ir.GatherOp, ir.HistogramOp], "expand-exchanges sends it through shared memory"),
+    **dict.fromkeys(
+        [ir.GatherOp, ir.HistogramOp, ir.CollectOp], "expand-exchanges sends it through shared memory"
+    ),
     ir.WaitMMAsOp: "await-mmas spells it with mbarriers",
     ir.HintOp: "measure-accesses removes it",
     **dict.fromkeys([ir.ViewLoadOp, ir.ViewStoreOp], "it becomes an access by pointers or by TMA"),

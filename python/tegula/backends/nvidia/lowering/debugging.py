@@ -14,7 +14,7 @@ from tegula.backends.nvidia.lowering.scalars import Scalars, width_of
 
 
 def _program(kernel: GpuKernel) -> list[Reg]:
-    return [kernel.special(f"ctaid.{axis}") for axis in "xyz"]
+    return [kernel.program_id(axis) for axis in range(3)]
 
 
 def _format(value: ir.Value, signed: int, in_hex: bool) -> str:

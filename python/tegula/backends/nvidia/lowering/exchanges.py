@@ -58,7 +58,7 @@ def _get(kernel: GpuKernel, op: ir.GetOp) -> Tile:
     memory, base = SharedLayout(layout.shape, op.offsets), kernel.scalar(op.scratch)
     type = type_of(op.result)
     origin = Origin(memory.offset(op.flip) * ir.size_of(type))
-    return earlier | read_shared(kernel, layout, type, memory, base, origin, (op.rounds, op.round))
+    return earlier | read_shared(kernel, layout, type, memory, base, origin, (op.rounds, op.round), op.peer)
 
 
 def _address(kernel: GpuKernel, op: ir.ScratchAccess, index: Reg, type: str) -> Reg:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tegula import ir
-from tegula.backends.gpu.configuration import Partition, partition_of, partitions_in
+from tegula.backends.gpu.configuration import Partition, blocks_of, is_dependent, partition_of, partitions_in
 from tegula.backends.gpu.layouts.algebra import log2
 from tegula.backends.gpu.layouts.encoding import LayoutReader
 from tegula.backends.gpu.layouts.linear import RegisterLayout
@@ -56,14 +56,17 @@ class GpuKernel:
         """The declaration of each function that the kernel calls."""
         self._declared: dict[str, str] = {}
         self._locations: dict[Any, Any] = {}
-        self.tensor_maps = TensorMaps(self._source)
+        self.tensor_maps, self.blocks = TensorMaps(self._source), blocks_of(self._source)
+        self.is_paired = any(op.paired for op in ir.find(self._source, ir.TCMMAOp))
         metadata.launch = launch = GpuLaunch(
             threads=partition_of(self._source).num_threads,
             shared_bytes=ir.attribute_of(ir.module_op(module), SHARED),
             tensor_maps=tuple(self.tensor_maps.passed),
-            scratch_bytes=self.tensor_maps.scratch_bytes,
+            scratch_bytes=self.tensor_maps.scratch_bytes * self.blocks,
             has_fault_record=metadata.options.debug and bool(ir.find(self._source, ir.AssertOp)),
             cooperative=metadata.options.launch_cooperative_grid,
+            cluster=(self.blocks, 1, 1),
+            dependent=is_dependent(self._source),
         )
 
         self._arguments = list(self._source.body.arguments)
@@ -84,6 +87,7 @@ class GpuKernel:
             limit = starting_registers(self._source)
         attributes = f"nvvm.kernel, nvvm.reqntid = array<i32: {self.metadata.gpu.threads}>"
         attributes += f", nvvm.maxnreg = {limit} : i32" if limit else ""
+        attributes += f", nvvm.cluster_dim = array<i32: {self.blocks}, 1, 1>" if self.blocks > 1 else ""
         signature = ", ".join(f"%p{i}: {each}" for i, each in enumerate(parameters))
         module = ir.parse_module(f"""
             llvm.func @{self.metadata.name}({signature}) attributes {{{attributes}}} {{ llvm.return }}
@@ -169,6 +173,21 @@ class GpuKernel:
 
     def special(self, name: str) -> Reg:
         return self.code.pure(f"nvvm.read.ptx.sreg.{name}", "i32")
+
+    def program_id(self, axis: int) -> Reg:
+        return self.special(f"{'clusterid' if self.blocks > 1 else 'ctaid'}.{'xyz'[axis]}")
+
+    def num_programs(self, axis: int) -> Reg:
+        return self.special(f"{'nclusterid' if self.blocks > 1 else 'nctaid'}.{'xyz'[axis]}")
+
+    def block_id(self) -> Reg:
+        return self.special("cluster.ctarank")
+
+    def in_block(self, block: Reg | int, address: Reg) -> Reg:
+        """The same place in the shared memory of a block of the cluster."""
+        block = self.code.constant(block) if isinstance(block, int) else block
+        mapped = self.code.instruction("mapa.shared::cluster.u32", "i32", address.base or address, block)
+        return self.code.add(mapped, address.addend)
 
     def enter(self, partition: Partition) -> None:
         """From here on, only these warps run the code, and `thread` counts from their first."""

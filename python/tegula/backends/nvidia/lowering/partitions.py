@@ -18,6 +18,11 @@ _TURN_BARRIER = 14
 """The last two of a block's 16 barriers pass the turn between two groups."""
 _FEWEST_REGISTERS = 24
 _SHARED_FENCE = "fence.proxy.async.shared::cta;"
+_CLUSTER_ARRIVALS = {
+    "all": "barrier.cluster.arrive.release.aligned;",
+    "shared": "fence.release.sync_restrict::shared::cta.cluster;\n\tbarrier.cluster.arrive.relaxed.aligned;",
+}
+"""A full release waits for the whole GPU to see what came before it."""
 
 
 def _check(kernel: GpuKernel, op: ir.PartitionOp) -> None:
@@ -101,13 +106,27 @@ def _barrier(kernel: GpuKernel, op: ir.SyncOp | ir.BarrierOp) -> None:
     code, partition = kernel.code, kernel.partition
     if isinstance(op, ir.SyncOp) and op.fence:
         code.assembly(_SHARED_FENCE if op.fence == "shared" else "fence.proxy.async;", [])
-    if partition.number:
+    if isinstance(op, ir.SyncOp) and op.cluster:
+        _cluster_barrier(kernel, op.cluster)
+    elif partition.number:
         operands = code.constant(partition.number), code.constant(partition.num_threads)
         code.effect(
             "nvvm.barrier", None, *operands, attributes=(("operandSegmentSizes", "array<i32: 1, 1, 0>"),)
         )
     else:
         code.effect("nvvm.barrier0", None)
+
+
+def _cluster_barrier(kernel: GpuKernel, reach: str) -> None:
+    if kernel.partition.number:
+        raise CompilationError("a partition's barrier across a cluster needs the pass synchronize-blocks")
+    kernel.code.assembly(f"{_CLUSTER_ARRIVALS[reach]}\n\tbarrier.cluster.wait.aligned;", [])
+
+
+def _order_launches(kernel: GpuKernel, op: ir.LaunchOrder) -> None:
+    if kernel.metadata.target.overlaps_launches:
+        action = "wait" if isinstance(op, ir.AwaitPreviousOp) else "launch_dependents"
+        kernel.code.assembly(f"griddepcontrol.{action};", [])
 
 
 def _turn(kernel: GpuKernel, op: ir.Turn) -> None:
@@ -129,6 +148,7 @@ def _proxy_fence(kernel: GpuKernel, op: ir.ProxyFenceOp) -> None:
 RULES: Rules = {
     ir.PartitionOp: _partition,
     ir.ProxyFenceOp: _proxy_fence,
+    **dict.fromkeys([ir.AwaitPreviousOp, ir.AllowNextOp], _order_launches),
     **dict.fromkeys([ir.SyncOp, ir.BarrierOp], _barrier),
     **dict.fromkeys([ir.TakeTurnOp, ir.PassTurnOp], _turn),
 }

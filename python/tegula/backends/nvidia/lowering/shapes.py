@@ -19,7 +19,7 @@ def _splat(kernel: GpuKernel, op: ir.ShapeOp) -> Tile:
 
 
 def _grid_query(kernel: GpuKernel, op: ir.GridQuery) -> Tile:
-    return {0: kernel.special(f"{'ctaid' if isinstance(op, ir.ProgramIdOp) else 'nctaid'}.{'xyz'[op.axis]}")}
+    return {0: (kernel.program_id if isinstance(op, ir.ProgramIdOp) else kernel.num_programs)(op.axis)}
 
 
 def _rearrange(kernel: GpuKernel, op: ir.ShapeOp | ir.ConcatOp) -> Tile:
@@ -40,6 +40,7 @@ def _rearrange(kernel: GpuKernel, op: ir.ShapeOp | ir.ConcatOp) -> Tile:
 RULES: Rules = {
     ir.ProgramIdOp: _grid_query,
     ir.NumProgramsOp: _grid_query,
+    ir.BlockIdOp: lambda kernel, op: {0: kernel.block_id()},
     ir.ArangeOp: _arange,
     ir.SplatOp: _splat,
     ir.ItemOp: _splat,

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from tegula import ir
+from tegula.backends.gpu.marks import MULTICAST
+from tegula.backends.gpu.passes.async_copies import sliced_axis
 from tegula.backends.launches import TensorMapRecipe
 from tegula.backends.nvidia.architectures import TENSOR_MAP_BYTES
 from tegula.backends.nvidia.passes.use_tma import host_operands
@@ -12,10 +14,12 @@ from tegula.errors import CompilationError
 
 
 def box_of(op: ir.TensorMapOp) -> dict[str, Any]:
-    """All of a `tilegpu.tensor_map` that is known at compile time. A box is one panel of a buffer."""
+    """All of a `tilegpu.tensor_map` that is known at compile time. A box is a panel, or a slice of one."""
     view = op.maker
     element, width = ir.pointee_of(ir.element_of(view.base)), op.width
     *rows, _ = ir.shape_of(ir.tile_in(view.result.type))
+    if MULTICAST in op.attributes:
+        rows[sliced_axis(rows)] //= ir.attribute_of(op, MULTICAST)
     return {
         "box": [*rows, width // ir.size_of(element)],
         "element": element,

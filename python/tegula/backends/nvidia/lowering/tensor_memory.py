@@ -20,7 +20,7 @@ from tegula.backends.nvidia.lowering.control import emit_live_floats
 from tegula.backends.nvidia.lowering.emitter import Reg, operand_list
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile, split_address, type_of
 from tegula.backends.nvidia.lowering.matrix_descriptors import Descriptors
-from tegula.backends.nvidia.lowering.mbarriers import in_first_warp, issue
+from tegula.backends.nvidia.lowering.mbarriers import cta_group, for_pair, in_first_warp, issue
 from tegula.elements import BY_MLIR_NAME
 
 _AFTER_SYNC, _BEFORE_SYNC = "tcgen05.fence::after_thread_sync;", "tcgen05.fence::before_thread_sync;"
@@ -45,8 +45,8 @@ def offset_in(matrix: ir.Value, row: int, column: int) -> int:
 def _reserve(kernel: GpuKernel, op: ir.ReserveTMemOp) -> None:
     kernel.metadata.backend["tensor_columns"] = op.columns
     text = (
-        f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], {op.columns};\n\t"
-        f"tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;\n\t{_BEFORE_SYNC}"
+        f"tcgen05.alloc.{cta_group(kernel)}.sync.aligned.shared::cta.b32 [$0], {op.columns};\n\t"
+        f"tcgen05.relinquish_alloc_permit.{cta_group(kernel)}.sync.aligned;\n\t{_BEFORE_SYNC}"
     )
     in_first_warp(kernel, lambda: kernel.code.assembly(text, [], kernel.scalar(op.scratch)))
 
@@ -58,7 +58,7 @@ def _use(kernel: GpuKernel, op: ir.UseTMemOp) -> None:
 
 
 def _free(kernel: GpuKernel, op: ir.FreeTMemOp) -> None:
-    text = f"{_AFTER_SYNC}\n\ttcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {op.columns};"
+    text = f"{_AFTER_SYNC}\n\ttcgen05.dealloc.{cta_group(kernel)}.sync.aligned.b32 $0, {op.columns};"
     in_first_warp(kernel, lambda: kernel.code.assembly(text, [], kernel.tensor_memory))
 
 
@@ -150,17 +150,23 @@ def _mma(kernel: GpuKernel, op: ir.TCMMAOp) -> None:
     lines = [f"{{ .reg .b32 low; .reg .b64 a, b; .reg .pred always; setp.eq.u32 always, 0, 0; {_AFTER_SYNC}"]
     for m in range(0, rows, height):
         for n in range(0, columns, _WIDEST):
-            shape = InstructionDescriptor(kind == "i8", types, transposed, height, min(_WIDEST, columns - n))
+            shape = InstructionDescriptor(
+                kind == "i8", types, transposed, height << op.paired, min(_WIDEST, columns - n)
+            )
             for k in range(0, memory.shape[0], MMA_K_BYTES // ir.size_of(element)):
                 lines += [right.make("b", 2, n, k), *([left.make("a", 1, m, k)] if left else [])]
                 a = "a" if left else f"[$1+{offset_in(op.a, m, k)}]"
                 operands = (
                     f"[$0+{offset_in(op.total, m, n)}], {a}, b, {shape.word:#x}, {'always' if k else '$3'}"
                 )
-                lines.append(f"@$4 tcgen05.mma.cta_group::1.kind::{kind} {operands};")
+                lines.append(f"@$4 tcgen05.mma.{cta_group(kernel)}.kind::{kind} {operands};")
     inputs = kernel.scalar(op.total), left.address if left else kernel.scalar(op.a), right.address
     text = "\n\t".join(lines) + " }"
-    issue(kernel, lambda elected: kernel.code.assembly(text, [], *inputs, kernel.scalar(op.adds), elected))
+    issue(
+        kernel,
+        lambda elected: kernel.code.assembly(text, [], *inputs, kernel.scalar(op.adds), elected),
+        for_pair(kernel),
+    )
 
 
 RULES: Rules = {

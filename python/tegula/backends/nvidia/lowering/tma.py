@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from tegula import ir
 from tegula.backends.gpu.layouts.encoding import bytes_of, contents_of
+from tegula.backends.gpu.marks import MULTICAST, SIGNALS
+from tegula.backends.gpu.passes.async_copies import sliced_axis
 from tegula.backends.nvidia.architectures import LANES, TENSOR_MAP_BYTES
 from tegula.backends.nvidia.lowering.emitter import Reg, operand_list
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile
-from tegula.backends.nvidia.lowering.mbarriers import issue_each
+from tegula.backends.nvidia.lowering.mbarriers import every_block, issue_each
 from tegula.backends.nvidia.lowering.tensor_maps import box_of
 from tegula.backends.nvidia.lowering.view_copies import MappedView, ViewBlock
 from tegula.backends.nvidia.passes.use_tma import Need, tests_on
@@ -26,11 +29,11 @@ def _tensor_map(kernel: GpuKernel, op: ir.TensorMapOp) -> Tile:
     code, maps = kernel.code, kernel.tensor_maps
     if op.draft is None:
         return {0: code.pure("llvm.ptrtoint", "i64", kernel.hidden_parameters[maps.positions[op]])}
-    program = code.constant(0, "i64")
+    block = code.constant(0, "i64")
     for axis in "zyx":
         count, index = (code.resize(kernel.special(f"{name}.{axis}"), "i64") for name in ("nctaid", "ctaid"))
-        program = code.add(code.mul(program, count), index)
-    offset = code.add(code.mul(program, maps.scratch_bytes), TENSOR_MAP_BYTES * maps.built.index(op))
+        block = code.add(code.mul(block, count), index)
+    offset = code.add(code.mul(block, maps.scratch_bytes), TENSOR_MAP_BYTES * maps.built.index(op))
     address = code.add(kernel.hidden_parameters[len(maps.passed)], offset)
     builds = code.compare("ult", kernel.thread, LANES)
     if any(Need.VIEW in tests_on(user) for user in ir.users_of(op.result)):
@@ -105,17 +108,27 @@ def _boxes(kernel: GpuKernel, op: ir.TMAAccess) -> Iterator[list[Reg]]:
             for is_empty, at in zip(empty, offsets, strict=True)
         ]
     *outer, inner = offsets
-    for column in range(0, memory.shape[-1], row_width(memory.shape, size, -1) // size):
-        address = kernel.code.add(kernel.scalar(op.buffer), memory.offset(column) * size)
-        yield [address, kernel.code.add(inner, column), *reversed(outer)]
+    start, width = kernel.scalar(op.buffer), row_width(memory.shape, size, -1)
+    if blocks := ir.attribute_of(op, MULTICAST):
+        axis, panel_bytes = sliced_axis(memory.shape), math.prod(memory.shape[:-1]) * width
+        outer[axis] = code.add(outer[axis], code.mul(kernel.block_id(), memory.shape[axis] // blocks))
+        start = code.add(start, code.mul(kernel.block_id(), panel_bytes // blocks))
+    for column in range(0, memory.shape[-1], width // size):
+        yield [code.add(start, memory.offset(column) * size), code.add(inner, column), *reversed(outer)]
 
 
 def _load(kernel: GpuKernel, op: ir.TMALoadOp) -> None:
     mbarrier, enabled, rank = kernel.scalar(op.mbarrier), kernel.scalar(op.enabled), len(op.offsets)
-    expect = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {bytes_of(op.buffer)};", [mbarrier]
-    opcode = f"cp.async.bulk.tensor.{rank}d.shared::cta.global.mbarrier::complete_tx::bytes"
-    text = f"{opcode} [$2], [$0, {operand_list(3, rank)}], [$1];"
-    loads = [(text, [kernel.scalar(op.map), mbarrier, *box]) for box in _boxes(kernel, op)]
+    signalled, filled, form, mask = "shared::cta", "shared::cta", "", []
+    if MULTICAST in op.attributes:
+        filled, form, mask = "shared::cluster", ".multicast::cluster", [every_block(kernel)]
+    elif SIGNALS in op.attributes:
+        signalled = filled = "shared::cluster"
+        mbarrier, form = kernel.in_block(0, mbarrier), ".cta_group::2"
+    expect = f"mbarrier.arrive.expect_tx.{signalled}.b64 _, [$0], {bytes_of(op.buffer)};", [mbarrier]
+    opcode = f"cp.async.bulk.tensor.{rank}d.{filled}.global.mbarrier::complete_tx::bytes{form}"
+    text = f"{opcode} [$2], [$0, {operand_list(3, rank)}], [$1]{f', ${3 + rank}' if mask else ''};"
+    loads = [(text, [kernel.scalar(op.map), mbarrier, *box, *mask]) for box in _boxes(kernel, op)]
     issue_each(kernel, [expect, *loads], enabled)
 
 

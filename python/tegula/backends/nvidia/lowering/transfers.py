@@ -120,15 +120,17 @@ def read_shared(
     base: Reg,
     origin: Origin = _WHOLE,
     turn: tuple[int, int] = (0, 0),
+    peer: int | None = None,
 ) -> Tile:
     """With `turn`, only the registers whose bits under its first number equal its second."""
-    form = _choose_form(layout, memory, ir.size_of(type), turn[0], matrices=True)
+    form = _choose_form(layout, memory, ir.size_of(type), turn[0], matrices=peer is None)
+    base, space = (base, "shared") if peer is None else (kernel.in_block(peer, base), "shared::cluster")
     addresses, parts = (
         Addresses(kernel, memory, ir.size_of(type), base, form.threads, origin),
         span(form.registers),
     )
     suffix, words = word_form(type, len(parts))
-    opcode = f"ldmatrix{form.matrix}" if form.matrix else f"ld.shared{suffix}"
+    opcode = f"ldmatrix{form.matrix}" if form.matrix else f"ld.{space}{suffix}"
     tile: Tile = {}
     for first in (r for r in layout.registers if not r & parts[-1] and r & turn[0] == turn[1]):
         register, address = split_address(addresses.of(first), len(words))

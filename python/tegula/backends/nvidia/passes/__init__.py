@@ -5,6 +5,7 @@ from __future__ import annotations
 from tegula import ir
 from tegula.backends.gpu.passes.allocate_shared import allocate_shared
 from tegula.backends.gpu.passes.assign_layouts import assign_layouts
+from tegula.backends.gpu.passes.clusters import split_programs
 from tegula.backends.gpu.passes.expand_exchanges import expand_exchanges
 from tegula.backends.gpu.passes.insert_barriers import insert_barriers
 from tegula.backends.gpu.passes.measure_accesses import measure_accesses
@@ -15,13 +16,16 @@ from tegula.backends.gpu.passes.staging import stage_plain_dots
 from tegula.backends.gpu.passes.unroll_sorts import unroll_sorts
 from tegula.backends.nvidia.passes.alternate_groups import alternate_groups
 from tegula.backends.nvidia.passes.await_mmas import await_mmas
+from tegula.backends.nvidia.passes.await_previous_launch import await_previous_launch
 from tegula.backends.nvidia.passes.broadcast_scalars import broadcast_scalars
 from tegula.backends.nvidia.passes.complete_tma import complete_tma
 from tegula.backends.nvidia.passes.orient_dots import orient_dots
+from tegula.backends.nvidia.passes.pair_blocks import pair_blocks
 from tegula.backends.nvidia.passes.prefetch_fragments import prefetch_fragments
 from tegula.backends.nvidia.passes.reserve_tensor_memory import reserve_tensor_memory
 from tegula.backends.nvidia.passes.split_dots import split_dots
 from tegula.backends.nvidia.passes.stage_operands import stage_operands
+from tegula.backends.nvidia.passes.synchronize_blocks import synchronize_blocks
 from tegula.backends.nvidia.passes.use_tensor_memory import use_tensor_memory
 from tegula.backends.nvidia.passes.use_tma import tma_filter, use_tma
 from tegula.passes.expand_compounds import expand_compounds
@@ -36,6 +40,7 @@ def expand_views_without_tma(module: ir.Module) -> None:
 
 
 to_tilegpu = Pipeline(
+    Pass(split_programs, "First: every later pass sees the kernel of one block."),
     Pass(unroll_sorts),
     Pass(expand_compounds),
     Pass(expand_views_without_tma),
@@ -50,6 +55,7 @@ to_tilegpu = Pipeline(
     Pass(use_tensor_memory),
     Pass(stage_operands),
     Pass(stage_plain_dots),
+    Pass(pair_blocks, "Once it is known which dots use tcgen05, and before loads become copies."),
     Pass(specialize_warps),
     Pass(pipeline_loops),
     Pass(overlap_epilogues),
@@ -64,6 +70,8 @@ to_tilegpu = Pipeline(
     Pass(allocate_shared),
     Pass(await_mmas, "After allocation, which decides what overlaps."),
     Pass(insert_barriers, "The same."),
+    Pass(synchronize_blocks, "Once each block's own waits and barriers stand where they will."),
+    Pass(await_previous_launch),
     Pass(alternate_groups, "Once it is known which loops have barriers."),
 )
 

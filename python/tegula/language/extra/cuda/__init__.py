@@ -6,7 +6,7 @@ from tegula import dialects
 from tegula.errors import CompilationError
 from tegula.language.dtypes import dtype, int32, int64
 from tegula.language.extra.cuda import libdevice
-from tegula.language.tiles import emit, tensor
+from tegula.language.tiles import emit, emit_effect, tensor
 from tegula.language.tracing import builtin, tracer
 from tegula.targets import WARP_SIZE
 
@@ -56,9 +56,13 @@ def num_threads() -> int:
 
 @builtin
 def gdc_wait() -> None:
-    """Waits for the kernel before this one. A launch starts only after that, so nothing is emitted."""
+    """Waits until the kernel before this one has ended. Only a launch with `launch_pdl` starts sooner."""
+    if tracer().target.overlaps_launches and tracer().options.launch_pdl:
+        emit_effect(dialects.AwaitPreviousOp, [])
 
 
 @builtin
 def gdc_launch_dependents() -> None:
-    """Hints that the next kernel may start. Launches never overlap, so nothing is emitted."""
+    """Lets the next kernel start, if it has `launch_pdl`, once every program has called this or ended."""
+    if tracer().target.overlaps_launches:
+        emit_effect(dialects.AllowNextOp, [])

@@ -121,7 +121,9 @@ def loop_obstacle(loop: ir.ForOp) -> str | None:
     if step is None or step >= 1 << 24 or loop.is_unsigned:
         return "its step is not a small constant"
     ops = list(ir.walk(loop))
-    ordered = any(isinstance(op, (ir.AssertOp, ir.BarrierOp)) or is_volatile(op) for op in ops)
+    ordered = any(
+        isinstance(op, (ir.AssertOp, ir.BarrierOp, ir.AwaitPreviousOp)) or is_volatile(op) for op in ops
+    )
     acquires = any(isinstance(op, ir.Atomic) and op.acquires for op in ops)
     if ordered or (acquires and watches_other_programs(loop)):
         return "loads may not move across its assertion, barrier, atomic or volatile load"

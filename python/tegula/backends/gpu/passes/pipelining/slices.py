@@ -8,7 +8,7 @@ from tegula import ir
 from tegula.backends.gpu.passes.rewriting import next_of, set_next
 
 _RECOMPUTABLE = (
-    *(ir.Elementwise, ir.Rearrangement, ir.ArangeOp, ir.GridQuery),
+    *(ir.Elementwise, ir.Rearrangement, ir.ArangeOp, ir.GridQuery, ir.BlockIdOp),
     *(ir.GatherOp, ir.Combining, ir.Terminator),
 )
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tegula import ir
-from tegula.backends.gpu.marks import OWNER, ROLE
+from tegula.backends.gpu.marks import OWNER, ROLE, SIGNALS
 from tegula.backends.gpu.passes.async_copies import make_mbarriers
 from tegula.backends.gpu.passes.specialization.roles import Role
 from tegula.backends.gpu.passes.variables import Variables
@@ -28,6 +28,8 @@ class Signature(NamedTuple):
     lent: int
     returned: int
     """How many arrivals end a phase of each mbarrier."""
+    is_multicast: bool
+    """Whether other blocks' owners fill the slots too, and so must have them back."""
 
 
 def create(
@@ -40,15 +42,17 @@ def create(
     return builder.create(kind, operands, attributes={**attributes, ROLE: role})
 
 
-def arrive(role: Role, builder: ir.Builder, *operands: ir.Value) -> None:
+def arrive(role: Role, builder: ir.Builder, *operands: ir.Value, signals: str | None = None) -> None:
     """Each warp for itself, so that none waits for another."""
-    create(role, builder, ir.MBarrierArriveOp, operands, by="dots" if role == Role.MULTIPLIER else "warps")
+    by = "dots" if role == Role.MULTIPLIER else "warps"
+    create(role, builder, ir.MBarrierArriveOp, operands, by=by, **{SIGNALS: signals})
 
 
 class Channel:
     def __init__(self, start: ir.Builder, variables: Variables, signature: Signature) -> None:
         """`start` is before the partitions."""
         self.owner, self._slots, self._variables = signature.owner, signature.slots, variables
+        self._signals = "all" if signature.is_multicast else None
         marks = {"slots": self._slots, OWNER: self.owner}
         self.rings = [start.create(ir.AllocOp, (), [each], marks).result for each in signature.types]
         self._lent = make_mbarriers(start, self._slots, signature.lent)
@@ -85,10 +89,12 @@ class Channel:
         create(role, builder, ir.MBarrierWaitOp, [self.lent(builder), parity])
 
     def give_back(self, role: Role, builder: ir.Builder) -> None:
-        arrive(role, builder, self._at(builder, self._returned, self._slot))
+        arrive(role, builder, self._at(builder, self._returned, self._slot), signals=self._signals)
 
     def give_back_previous(self, role: Role, builder: ir.Builder, exists: ir.Value) -> None:
-        arrive(role, builder, self._at(builder, self._returned, self._previous), exists)
+        arrive(
+            role, builder, self._at(builder, self._returned, self._previous), exists, signals=self._signals
+        )
 
     def advance(self, builder: ir.Builder) -> None:
         if not self._has_own_count:

@@ -9,9 +9,9 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from tegula import ir
-from tegula.backends.gpu.configuration import partition_of
+from tegula.backends.gpu.configuration import blocks_of, partition_of
 from tegula.backends.gpu.layouts.encoding import is_tmem
-from tegula.backends.gpu.marks import ROLE
+from tegula.backends.gpu.marks import MULTICAST, ROLE
 from tegula.backends.gpu.passes.async_copies import make_mbarriers, start_copy
 from tegula.backends.gpu.passes.pipelining.copies import read_from
 from tegula.backends.gpu.passes.pipelining.overlap import LateWaits, deferrable_waits, overlap_dot
@@ -105,9 +105,9 @@ class HandOvers:
             by_tma = sum(isinstance(fill, ir.TMALoadOp) for fill in fills)
             lent = by_tma + (lent * self._lanes if by_tma < len(fills) else lent * (lent > 1))
         types = tuple(ir.element_of(alloc.result) for alloc in shared.allocs)
-        return Signature(
-            shared.owner, types, shared.slots, lent, sum(map(self.warps.__getitem__, shared.borrowers))
-        )
+        blocks = max(ir.attribute_of(op, MULTICAST, 1) for op in shared.accesses)
+        returned = blocks * sum(map(self.warps.__getitem__, shared.borrowers))
+        return Signature(shared.owner, types, shared.slots, lent, returned, blocks > 1)
 
     def _open_channels(self, every: list[Shared]) -> None:
         latest: dict[tuple[Signature, int], tuple[list[ir.Loop], Channel]] = {}
@@ -155,11 +155,14 @@ class HandOvers:
 
     def _await_loads_before(self, maps: list[ir.TensorMapOp]) -> None:
         """A tensor map that is built again in a loop must outlast the loads that use it."""
+        is_paired = any(mma.paired for mma in ir.find(self._kernel, ir.TCMMAOp))
         for op in filter(loops_around, maps):
             users = ir.users_of(op.result)
             using = (channel for each, channel in self._channels.items() if set(users) & set(each.accesses))
+            # Only a slot's return shows that a load has ended in another block.
+            is_seen_elsewhere = is_paired or MULTICAST in op.attributes
             for channel in dict.fromkeys(using):
-                channel.await_fills(ir.Builder(op))
+                (channel.drain if is_seen_elsewhere else channel.await_fills)(ir.Builder(op))
 
     def _defer_dots(self) -> dict[Shared, LateWaits]:
         """For the buffers whose last dot runs on into the next iteration."""
@@ -264,15 +267,23 @@ class HandOvers:
 
         visit(top[: helped[-1] + 1])
         # By then the consumer has seen every copy end, but another role may yet have a bound to load.
-        places += [op for op in top[helped[-1] + 1 :] if order.stops(op, loaded)][:1]
+        # Of another block's copies it has seen nothing.
+        is_split = blocks_of(self._kernel) > 1
+        places += [op for op in top[helped[-1] + 1 :] if order.stops(op, read if is_split else loaded)][:1]
         if places:
             met, parity = make_mbarriers(self._start, 1, len(self.warps)), self._variables.new(0)
             for builder in map(ir.Builder, places):
-                now = self._variables.read(builder, parity)
-                for role in self.warps:
-                    create(role, builder, ir.MBarrierArriveOp, [met])
-                    create(role, builder, ir.MBarrierWaitOp, [met, now])
-                self._variables.write(builder, parity, builder.op(ir.XOrIOp, now, builder.constant(1, "i32")))
+                self._meet(builder, met, parity)
+                if is_split:
+                    builder.create(ir.SyncOp, attributes={"cluster": "all"})
+                    self._meet(builder, met, parity)
+
+    def _meet(self, builder: ir.Builder, mbarrier: ir.Value, parity: int) -> None:
+        now = self._variables.read(builder, parity)
+        for role in self.warps:
+            create(role, builder, ir.MBarrierArriveOp, [mbarrier])
+            create(role, builder, ir.MBarrierWaitOp, [mbarrier, now])
+        self._variables.write(builder, parity, builder.op(ir.XOrIOp, now, builder.constant(1, "i32")))
 
 
 def _follows(earlier: list[ir.Loop], later: list[ir.Loop]) -> bool:

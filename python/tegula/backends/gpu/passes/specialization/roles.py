@@ -42,6 +42,11 @@ def role_of(op: ir.Operation) -> Role:
     return Role(ir.attribute_of(op, ROLE, Role.CONSUMER))
 
 
+def is_for_every_role(op: ir.Operation) -> bool:
+    """A wait for the previous launch, unless the roles would have to repeat a loop or a branch for it."""
+    return isinstance(op, ir.AwaitPreviousOp) and isinstance(op.parent, (ir.FuncOp, ir.PartitionOp))
+
+
 def loops_around(op: ir.Operation) -> list[ir.Loop]:
     """From the innermost."""
     return [outer for outer in op.ancestors() if isinstance(outer, ir.Loop)]
@@ -64,7 +69,8 @@ class MemoryOrder:
 
     def _is_fence(self, op: ir.Operation) -> bool:
         acquires = isinstance(op, ir.Atomic) and op.acquires and self._watches
-        return acquires or is_volatile(op) or isinstance(op, ir.BarrierOp)
+        awaits = isinstance(op, ir.AwaitPreviousOp) and not is_for_every_role(op)
+        return acquires or awaits or is_volatile(op) or isinstance(op, ir.BarrierOp)
 
     def stops(self, op: ir.Operation, origins: frozenset[int]) -> bool:
         return bool(origins) and (

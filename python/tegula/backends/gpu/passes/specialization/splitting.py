@@ -9,7 +9,7 @@ from tegula.backends.gpu.chips import Chip
 from tegula.backends.gpu.configuration import chip_of
 from tegula.backends.gpu.marks import ROLE
 from tegula.backends.gpu.passes.specialization.dependences import Dependences
-from tegula.backends.gpu.passes.specialization.roles import Role, role_of
+from tegula.backends.gpu.passes.specialization.roles import Role, is_for_every_role, role_of
 
 _SCALAR_REGISTERS, _COPYING_REGISTERS = 40, 72
 """For a role of one warp and of several: the fewest with which ptxas spilt in none of `bench.sass`'s rows."""
@@ -59,7 +59,11 @@ def split(kernel: ir.FuncOp, first: ir.Operation, warps: Mapping[Role, int]) -> 
             for op in ops:
                 builder.clone(op, renamed)
             builder.create(ir.GpuYieldOp)
-        own = [op for op in ir.walk(partition) if _has_effect(op) and role_of(op) == role]
+        own = [
+            op
+            for op in ir.walk(partition)
+            if _has_effect(op) and (role_of(op) == role or is_for_every_role(op))
+        ]
         _keep(partition.body, Dependences(partition).of(own))
         for op in own:
             if ROLE in op.attributes:
