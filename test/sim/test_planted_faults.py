@@ -471,6 +471,15 @@ CASES = [
         "missing proxy fence.*since it was written",
     ),
     case(
+        "exemption: only if a barrier comes between the read and the arrival",
+        f"{MBARRIER.replace('bar.sync 0', '@%p0 mbarrier.init.shared.b64 [tile+2056], 64; bar.sync 0')}"
+        f"{BULK_LOAD} {WAIT} ld.shared.b32 %r4, [%r3]; bar.sync 1; mbarrier.arrive.shared.b64 _, [tile+2056];"
+        f"{WAIT.replace('again', 'empty').replace('2048', '2056')} {REFILL}",
+        "bar.sync 1;",
+        "bar.warp.sync -1;",
+        "missing proxy fence.*since it was read",
+    ),
+    case(
         "each warp waits for its own part of a wgmma",
         f"{WGMMA} bar.sync 1; {FIRST} @%p0 st.shared.b32 [tile], 1;",
         "bar.sync 1;",

@@ -27,6 +27,20 @@ from sim.snippets import ptx_of
         ("sm_80", "wgmma.fence.sync.aligned;", "'wgmma.fence.*needs sm_90a"),
         ("sm_80", "add.rn.bf16 %h0, %h0, %h0;", "'add.rn.bf16'.*needs sm_90"),
         ("sm_80", "cvt.rn.satfinite.e4m3x2.f32 %h0, %r0, %r0;", "needs sm_89"),
+        ("sm_100", "wgmma.fence.sync.aligned;", "needs sm_90a, and the target is sm_100a"),
+        ("sm_120", "tcgen05.wait::ld.sync.aligned;", "needs sm_100f, and the target is sm_120a"),
+        ("sm_103", "tcgen05.mma.cta_group::1.kind::i8 [%r0], %d0, %d0, %r0, 1;", "needs sm_100a"),
+        ("sm_100", "tcgen05.ld.red.sync.aligned.32x32b.x2.min.f32 {%r0, %r1}, %r2, [%r3];", "needs sm_103"),
+        ("sm_100", "mma.sync.aligned.m16n8k32.row.col.kind::f8f6f4.f32.e3m2.e3m2.f32;", "needs sm_120f"),
+        ("sm_90", "cvt.rn.satfinite.e2m3x2.f32 %h0, %r0, %r0;", "needs sm_100f or sm_120f"),
+        ("sm_90", "add.f32x2 %d0, %d0, %d0;", "needs sm_100"),
+        ("sm_90", "st.global.v4.b64 [%d0], {%d0, %d0, %d0, %d0};", "needs sm_100"),
+        ("sm_100", "st.shared.v4.b64 [%r0], {%d0, %d0, %d0, %d0};", "only loads and stores of global"),
+        (
+            "sm_100",
+            "".join(f"tcgen05.relinquish_alloc_permit.cta_group::{n}.sync.aligned;" for n in (1, 2)),
+            "the same .cta_group",
+        ),
         ("sm_90", "add.s32 %r0, %r0, %r32;", "'%r32' is not declared"),
         ("sm_90", "add.s64 %d0, %d0, %r0;", "'%r0' does not fit the type 's64'"),
         ("sm_90", "add.s32 %r0, %r0;", "too few operands"),
@@ -44,9 +58,22 @@ def test_errors_name_their_cause(arch, body, message):
         pass
 
 
-def test_ptx_for_a_newer_device_is_refused():
-    with pytest.raises(Reported, match="sm_90a cannot run on sm_80"), loaded(ptx_of("", "sm_90"), "sm_80"):
+@pytest.mark.parametrize(
+    ("named", "runs", "refused"),
+    [
+        ("sm_90a", "sm_90", ["sm_80", "sm_100"]),
+        ("sm_100a", "sm_100", ["sm_103"]),
+        ("sm_100f", "sm_103", ["sm_90", "sm_120"]),
+        ("sm_100", "sm_120", ["sm_90"]),
+    ],
+)
+def test_ptx_runs_only_on_the_devices_of_its_target(named, runs, refused):
+    ptx = ptx_of("").replace("sm_90a", named)
+    with loaded(ptx, runs):
         pass
+    for arch in refused:
+        with pytest.raises(Reported, match=f"{named} cannot run on {arch}"), loaded(ptx, arch):
+            pass
 
 
 @pytest.mark.slow

@@ -55,6 +55,9 @@ def multiply(arch, a, b, result):
         ("sm_90", bfloat16, np.float32, 16, 25),
         ("sm_90", float8_e4m3fn, np.float32, 32, 13),
         ("sm_90", float8_e5m2, np.float32, 32, 13),
+        ("sm_100", bfloat16, np.float32, 16, 25),
+        ("sm_100", float8_e4m3fn, np.float32, 32, 25),
+        ("sm_120", float8_e4m3fn, np.float32, 32, 25),
     ],
 )
 def test_sums_follow_the_measured_rule(arch, dtype, result, depth, bits, rng):

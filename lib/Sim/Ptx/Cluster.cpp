@@ -75,6 +75,7 @@ void Cluster::arrive(Warp &warp) {
   if (std::exchange(warp.clusterPhase, phase))
     warp.fault(Fault::Kind::Hazard, firstLane(warp.live),
                "a second barrier.cluster.arrive comes before the wait for the first");
+  warp.spread(warp.launched);
   if (warp.current->order != Order::Relaxed)
     warp.release(warp.launched, arriving);
   else

@@ -36,8 +36,8 @@ void Warp::checkOverlap(const Accessor &by, uint64_t address, uint64_t size, boo
       continue;
     auto &origin = grid->origins[by.stamp.instruction];
     if (!origin)
-      origin = std::make_shared<std::string>("in kernel " + grid->info.name + "\n" +
-                                             grid->describe(*current));
+      origin = std::make_shared<std::string>("the earlier access was in kernel " + grid->info.name +
+                                             "\n" + grid->describe(*current));
     Traffic::Line &line = launch.traffic->lines[address / kLine];
     Traffic::Touch &touch = writes ? line.written : line.read;
     touch.bytes |= bytes;

@@ -45,8 +45,9 @@ bool Accessor::searchFor(const Stamp &earlier, View view) const {
   return true;
 }
 
-void Shadow::reset(uint64_t sharedBytes) {
+void Shadow::reset(uint64_t sharedBytes, unsigned rank) {
   shared = sharedBytes != 0;
+  owner = rank;
   accesses.resize(1);
   unused = 0;
   sparse.clear();
@@ -182,6 +183,13 @@ inline bool Shadow::lacksFence(const Accessor &by, const Stamp &earlier) const {
   return shared && !by.follows(earlier, kSharedFenced) && !by.follows(earlier, kHandedBack);
 }
 
+/// Triton and CUTLASS order other programs' accesses by mbarriers of .cta scope. That cannot wait
+/// for a write that leaves its multiprocessor.
+inline bool Shadow::lacksSpread(const Accessor &by, const Stamp &write) const {
+  return write.rank != by.stamp.rank && write.cluster == by.stamp.cluster &&
+         isThread(write.actor) && (!shared || write.rank != owner) && !by.follows(write, kSpread);
+}
+
 /// A write against every access in a list.
 inline Shadow::Finding Shadow::checkAll(const Accessor &by, List list) const {
   Hazard::Kind kind{};
@@ -231,6 +239,8 @@ inline Shadow::Finding Shadow::readCell(const Accessor &by, Cell &cell) {
       return Conflict{Hazard::Unordered, cell.write};
     if (lacksFence(by, *source))
       return Conflict{Hazard::NoProxyFence, *source};
+    if (lacksSpread(by, *source))
+      return Conflict{Hazard::NotSpread, *source};
   }
   if (cell.write.proxy == Proxy::Neither && by.stamp.proxy == Proxy::Generic) {
     // Triton lets TMA overwrite the address that tcgen05.alloc gave, with no fence since it was
@@ -254,6 +264,8 @@ inline Shadow::Finding Shadow::writeCell(const Accessor &by, Cell &cell, bool un
     found = Conflict{Hazard::Unordered, cell.write};
   else if (cell.write.clock && lacksFence(by, cell.write))
     found = Conflict{Hazard::NoProxyFence, cell.write};
+  else if (cell.write.clock && !isHarmless(cell.write) && lacksSpread(by, cell.write))
+    found = Conflict{Hazard::NotSpread, cell.write};
   if (!found && cell.atomic)
     found = checkAtomic(by, cell);
   for (List list : {cell.weak, cell.watches})
@@ -285,6 +297,14 @@ std::optional<Hazard> Shadow::write(const Accessor &by, uint64_t address, uint64
   Accessor writer = by;
   writer.stamp.writes = true;
   return forCells(address, size, [&](Cell &cell) { return writeCell(writer, cell, unchanged); });
+}
+
+std::optional<Hazard> Shadow::modify(const Accessor &by, uint64_t address, uint64_t size) {
+  Accessor writer = by;
+  writer.stamp.writes = true;
+  return forCells(address, size, [&](Cell &cell) {
+    return cell.write.clock ? writeCell(writer, cell, false) : readCell(by, cell);
+  });
 }
 
 /// Takes the lane out of its pending access in `list`, and adds it again with its new clock.

@@ -69,7 +69,7 @@ private:
 };
 
 struct Hazard {
-  enum Kind : uint8_t { Unwritten, Unordered, NoProxyFence, NotReadOnly };
+  enum Kind : uint8_t { Unwritten, Unordered, NoProxyFence, NotReadOnly, NotSpread };
   Kind kind;
   uint64_t address;
   Stamp earlier;
@@ -78,11 +78,14 @@ struct Hazard {
 /// For each byte of one memory, the accesses that a later one could conflict with.
 class Shadow {
 public:
-  /// Forgets everything. Shared memory has a size; global memory has none.
-  void reset(uint64_t sharedBytes);
+  /// Forgets everything. Shared memory has a size and its program's rank; global memory has
+  /// neither.
+  void reset(uint64_t sharedBytes, unsigned rank);
   std::optional<Hazard> read(const Accessor &by, uint64_t address, uint64_t size);
   /// `unchanged` says that the bytes already hold what is written.
   std::optional<Hazard> write(const Accessor &by, uint64_t address, uint64_t size, bool unchanged);
+  /// A read and then a write.
+  std::optional<Hazard> modify(const Accessor &by, uint64_t address, uint64_t size);
   /// Gives the pending write, or read, of a thread's cp.async the time of its wait, `by`.
   void completeWrite(const Accessor &by, uint64_t address, uint64_t size);
   void completeRead(const Accessor &by, uint64_t address, uint64_t size);
@@ -131,12 +134,14 @@ private:
   std::optional<Stamp> findLane(List list, Skip skip, Test test) const;
 
   bool lacksFence(const Accessor &by, const Stamp &earlier) const;
+  bool lacksSpread(const Accessor &by, const Stamp &write) const;
   Finding checkAll(const Accessor &by, List list) const;
   Finding checkAtomic(const Accessor &by, const Cell &cell) const;
   Finding readCell(const Accessor &by, Cell &cell);
   Finding writeCell(const Accessor &by, Cell &cell, bool unchanged);
 
   bool shared = false;
+  unsigned owner = 0;
   std::vector<Access> accesses{1};
   List unused = 0;
   std::vector<Line> dense;

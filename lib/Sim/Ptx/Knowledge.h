@@ -83,7 +83,8 @@ enum View : unsigned {
   kOrdered,      ///< It happens before.
   kSharedFenced, ///< And so does a later fence.proxy.async for shared memory.
   kGlobalFenced, ///< Or one for global memory.
-  kHandedBack,   ///< Or a later plain arrival at an mbarrier, and the wait for that.
+  kHandedBack, ///< Or a later barrier, then a plain arrival at an mbarrier, and the wait for that.
+  kSpread,     ///< Or a later release to the whole cluster.
   kViews
 };
 

@@ -166,6 +166,8 @@ struct Warp {
   Published publish(unsigned lane);
   void synchronise(Mask members);
   void fence(Mask mask);
+  /// For a release: if its scope holds the cluster, lets what the lanes know reach other programs.
+  void spread(Mask mask);
   void pass(Mask mask, Milestone milestone);
   void fenceProxy(Mask mask, View view);
   /// What the current instruction's strong read of `place` acquires, or leaves for a fence to.
@@ -212,8 +214,9 @@ struct Warp {
   std::array<uint64_t, 16> polls;
 
   uint32_t clock = 1;
-  Knowledge knows;   ///< What every lane knows.
-  Mask informed = 0; ///< The lanes that know more, all of which is in `laneKnows`.
+  Knowledge knows;        ///< What every lane knows.
+  Frontier behindBarrier; ///< What came before its last barrier.
+  Mask informed = 0;      ///< The lanes that know more, all of which is in `laneKnows`.
   std::array<Knowledge, kLanes> laneKnows;
   std::vector<Fences> fences; ///< By lane, or empty until one is needed.
 

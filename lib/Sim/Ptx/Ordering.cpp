@@ -73,6 +73,11 @@ void Warp::fence(Mask mask) {
   ++clock;
 }
 
+void Warp::spread(Mask mask) {
+  if (grid->ranks > 1 && current->scope >= Scope::Cluster && releases(current->order))
+    fenceProxy(mask, kSpread);
+}
+
 void Warp::pass(Mask mask, Milestone milestone) {
   update(mask, [&](Knowledge &each) { each[kOrdered].learn(agentOf(milestone), 1); });
 }
@@ -132,6 +137,7 @@ void Warp::readFlag(Mask mask, const Place &place) {
 void Warp::writeFlag(unsigned lane, const Place &place, bool continues) {
   if (!followsFlagAt(place))
     return;
+  spread(1u << lane);
   Published own = releases(current->order) ? publish(lane) : Published();
   uint64_t writer = program->number * kMostThreads + thread(lane);
   for (Scope scope : kScopes) {

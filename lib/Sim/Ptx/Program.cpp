@@ -13,7 +13,7 @@ void Program::start(Cluster &together, unsigned position) {
                      ? owner.kernel.dynamicSharedBase + owner.launch.dynamicSharedBytes
                      : kSharedBase + owner.info.staticSharedBytes;
   shared.assign(bytes, std::byte(0xff));
-  shadow.reset(bytes);
+  shadow.reset(bytes, rank);
   for (Barrier &barrier : barriers) {
     barrier.arrived = barrier.waiting = barrier.votes = barrier.voters = 0;
     barrier.knows.clear();
@@ -86,6 +86,8 @@ void Program::releaseBarrier(Barrier &barrier) {
     Warp &warp = warps[index];
     warp.state = Warp::Running;
     warp.knows = barrier.knows;
+    if (!mbarriers.empty())
+      warp.behindBarrier = barrier.knows[kOrdered];
     warp.informed = 0;
     // bar.red's result, for .popc, .and and .or.
     const uint32_t answers[] = {barrier.votes, barrier.votes == barrier.voters, barrier.votes != 0};

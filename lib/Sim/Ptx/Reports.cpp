@@ -119,6 +119,10 @@ void Warp::report(const Hazard &hazard, const Accessor &by, Space space, bool wr
   else if (hazard.kind == Hazard::NotReadOnly)
     message =
         "global-memory race: the launch both writes " + where + " and reads it by ld.global.nc";
+  else if (hazard.kind == Hazard::NotSpread)
+    message = formatted("%s-memory race: a %s at %s follows another program's write with no "
+                        "release of .cluster scope between",
+                        memory, writes ? "write" : "read", where.c_str());
   else if (wait && sameCluster)
     message = std::string(writes ? "reuse of an asynchronous operation's buffer"
                                  : "use of an asynchronous result") +

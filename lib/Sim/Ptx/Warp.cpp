@@ -105,6 +105,7 @@ void Warp::start(Program &owner, unsigned number) {
   polls = {};
   clock = 1;
   knows.clear();
+  behindBarrier = {};
   fences.clear();
   copies.clear();
   copyGroups = copyGroupsDone = {};

@@ -34,12 +34,18 @@ void runAcquireTensorMap(Warp &warp, I in, Mask mask) {
 
 void decodeFence(Decoder &d) {
   d->kind = Class::Fence;
-  d->run = [](Warp &warp, I, Mask mask) { warp.fence(mask); };
+  d->run = [](Warp &warp, I, Mask mask) {
+    warp.spread(mask);
+    warp.fence(mask);
+  };
   d.choose({"sc", "gl"});
   d.takeOrder(Order::AcquireRelease);
   if (d.choose({"mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"}) >=
-      0)
+      0) {
     d.require(90);
+    // These say nothing of writes that leave the program.
+    d->run = [](Warp &warp, I, Mask mask) { warp.fence(mask); };
+  }
   if (!d.take("proxy") || d.take("alias"))
     return;
   d.require(90);

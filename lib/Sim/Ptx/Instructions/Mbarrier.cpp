@@ -53,6 +53,7 @@ void runArrive(Warp &warp, I in, Mask mask) {
   Mbarrier *barriers[kLanes];
   for (unsigned lane : Lanes{mask})
     barriers[lane] = &findMbarrier(warp, lane, in.space, &in.operands[1]);
+  warp.spread(mask);
   Mask unreleased = mask;
   for (unsigned lane : Lanes{mask}) {
     Mbarrier &barrier = *barriers[lane];
@@ -62,11 +63,11 @@ void runArrive(Warp &warp, I in, Mask mask) {
     } else if (unreleased >> lane & 1) {
       Mask together = lanesTogether(warp, &in.operands[1], unreleased);
       warp.release(together, barrier.arriving);
-      // Triton hands a buffer back to its producer this way, with no proxy fence.
-      if (!(in.mode & kExpectsBytes))
-        barrier.arriving[kHandedBack].join(warp.grid->history, barrier.arriving[kOrdered]);
       unreleased &= ~together;
     }
+    // Triton hands a buffer back to its producer this way, with no proxy fence.
+    if (!(in.mode & kExpectsBytes))
+      barrier.arriving[kHandedBack].join(warp.grid->history, warp.behindBarrier);
     warp.set(in.operands[0], lane, barrier.phase);
     barrier.expected -= in.mode & kDrops ? arrivals : 0;
     advance(warp, lane, barrier, arrivals, in.mode & kExpectsBytes ? -int64_t(amount) : 0);
@@ -120,6 +121,9 @@ void decodeMbarrier(Decoder &d) {
                                  "expect_tx", "complete_tx"});
   d.require(action >= TryWait ? 90 : 80);
   d.takeOrder(action <= Inval ? Order::Weak : Order::AcquireRelease);
+  // The scope is .cta unless it is named.
+  if (d->scope == Scope::Device)
+    d->scope = Scope::Program;
   d.takeType({B64});
   d->kind = Class::Mbarrier;
   d->proxy = Proxy::Neither;

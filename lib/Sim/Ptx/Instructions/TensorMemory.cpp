@@ -60,7 +60,8 @@ void runAllocate(Warp &warp, I in, Mask mask) {
             width, memory.taken.count()));
   memory.words.resize(TensorMemory::kRows * kColumns);
   if (memory.taken.none())
-    memory.shadow.reset(TensorMemory::kRows / kBand * kColumns * TensorMemory::kCellBytes);
+    memory.shadow.reset(TensorMemory::kRows / kBand * kColumns * TensorMemory::kCellBytes,
+                        warp.program->rank);
   for (unsigned lane = 0; lane < TensorMemory::kRows; ++lane)
     std::fill_n(memory.at(lane, column), width, ~0u);
   for (unsigned i = 0; i < width; ++i)
@@ -381,6 +382,11 @@ uint64_t Band::shadowAddress() const {
 void Band::read() const {
   if (auto hazard = memory.shadow.read(by, shadowAddress(), width * TensorMemory::kCellBytes))
     warp.report(*hazard, by, Space::Tensor, false);
+}
+
+void Band::modify() const {
+  if (auto hazard = memory.shadow.modify(by, shadowAddress(), width * TensorMemory::kCellBytes))
+    warp.report(*hazard, by, Space::Tensor, true);
 }
 
 void Band::write(bool unchanged) const {

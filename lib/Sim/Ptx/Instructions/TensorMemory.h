@@ -24,6 +24,7 @@ public:
 
   uint32_t *row(unsigned lane) const { return memory.at(firstLane + lane, column); }
   void read() const;
+  void modify() const;
   void write(bool unchanged = false) const;
 
 private:

@@ -179,8 +179,7 @@ private:
     }
     Band band(warp, by, owner, first, d.column, width);
     bool adds = warp.get(in.operands[kAdds], lane) & 1;
-    if (adds)
-      band.read();
+    adds ? band.modify() : band.write();
     Shape part{kBand, width, shape.k};
     Scales scales{scaleType, in.count, aScales, bScales};
     if (product.result == S32) {
@@ -190,7 +189,6 @@ private:
         readSums(adds ? band.row(i) : nullptr, sums + i * width);
       addFloatProducts(warp.grid->launch, product, sums, a, b, part, in.count ? &scales : nullptr);
     }
-    band.write();
     unsigned word = kDisabled + first / kLanes + (in.byPair ? owner.rank % 2 * 4 : 0);
     uint32_t disabled =
         word < in.operands.size() ? warp.get(in.operands[word], lane) >> first % kLanes : 0;
