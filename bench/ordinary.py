@@ -215,9 +215,7 @@ GROUPS = {
 def check(case, tile):
     ours = torch.as_tensor(case.launch(tile)).to(torch.float64, copy=True)
     theirs = torch.as_tensor((case.expected or case.peer)()).double()
-    assert (ours - theirs).abs().max() <= case.tolerance * theirs.abs().max(), (
-        f"{case.name}: the results differ"
-    )
+    assert (ours - theirs).abs().max() <= case.tolerance * theirs.abs().max(), f"{case.name} differs"
 
 
 def measure(case):

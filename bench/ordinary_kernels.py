@@ -67,7 +67,7 @@ def complex_product_kernel(x, y, out, BLOCK: tl.constexpr):
 
 @tegula.jit
 def int4_token_kernel(x, weight, scales, out, K, GROUP: tl.constexpr, BLOCK: tl.constexpr):
-    """The weights are (N, K / 2) bytes. A group's low nibbles are its first half, and its high ones the rest."""
+    """The weights are (N, K / 2) bytes. A group's first half is in the low nibbles."""
     cols, ks = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, GROUP // 2)
     total = tl.zeros([BLOCK], tl.float32)
     for group in range(K // GROUP):

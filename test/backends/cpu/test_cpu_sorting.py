@@ -8,7 +8,7 @@ import tegula.language as tl
 
 
 def hard_rows(rng, size, dtype):
-    """Random, sorted both ways, full of ties, all alike, at the type's ends, and with the largest keys in a few groups."""
+    """Random, sorted, full of ties, with the best keys in a few groups, and at the type's ends."""
     at = np.arange(size)
     noise = rng.integers(-(2**20), 2**20, size)
     limits = np.iinfo(dtype) if np.issubdtype(dtype, np.integer) else None

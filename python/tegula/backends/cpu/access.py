@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from tegula import ir
 from tegula.backends.cpu.code import CpuBuilder, vector_type, width_of
 from tegula.backends.cpu.lanes import Index, LaneValues, Linear, Scattered, Uniform, Varying, dense, steps
+
+_PAGE_BYTES = 4096
 
 
 def active_lanes(code: CpuBuilder, index: Index, mask: LaneValues | None = None) -> ir.Value | None:
@@ -15,6 +16,8 @@ def active_lanes(code: CpuBuilder, index: Index, mask: LaneValues | None = None)
     parts = [] if mask is None else [dense(code, mask, index.width)]
     if index.valid < index.width:
         parts.append(code.numbers([lane < index.valid for lane in range(index.width)], "i1"))
+    if index.inside is not None:
+        parts.append(index.inside)
     return code.all_of(parts) if parts else None
 
 
@@ -33,13 +36,82 @@ def _has_masked_moves(code: CpuBuilder, size: int) -> bool:
     return code.machine.vector_bytes == 64 or (code.machine.vector_bytes == 32 and size >= 4)
 
 
-def _consecutive(
-    code: CpuBuilder, size: int, mask: Any, move: Callable[[Any], list[ir.Value] | None]
-) -> list[ir.Value]:
-    """Where a masked move is emulated lane by lane, full vectors go around it."""
-    if mask is None or _has_masked_moves(code, size) or isinstance(ir.producer_of(mask), ir.ConstantOp):
-        return move(mask) or []
-    return code.if_else(code.every_lane(mask), lambda: move(None), lambda: move(mask))
+def _is_constant(mask: ir.Value) -> bool:
+    return isinstance(ir.producer_of(mask), ir.ConstantOp)
+
+
+def _splat_source(vector: ir.Value) -> ir.Value | None:
+    op = ir.producer_of(vector)
+    return op.operands[0] if op is not None and op.raw.name == "vector.broadcast" else None
+
+
+def _is_zero(vector: ir.Value) -> bool:
+    """In every bit, which -0.0 is not."""
+    return (scalar := _splat_source(vector)) is not None and repr(ir.constant_of(scalar)) in ("0", "0.0")
+
+
+def _load_with_avx2(code: CpuBuilder, pointer: ir.Value, size: int, mask: ir.Value) -> ir.Value:
+    """Integers, with zeros where `mask` is false. Its ands are made on lanes as wide as those.
+
+    LLVM would narrow their operands to 16 bits and widen each result, but cannot see through a fence.
+    """
+    width = width_of(mask)
+    integers, floats = (vector_type(f"{kind}{8 * size}", width) for kind in "if")
+    uniform: list[ir.Value] = []
+    varying: list[ir.Value] = []
+    pending = [mask]
+    while pending:
+        if isinstance(op := ir.producer_of(part := pending.pop()), ir.AndIOp):
+            pending += op.operands
+        elif scalar := _splat_source(part):
+            uniform.append(scalar)
+        else:
+            varying.append(code.op(ir.ExtSIOp, part, type=integers))
+    # Last, so that neighbouring rows share the rest.
+    if uniform:
+        varying.append(code.splat(code.resize(code.all_of(uniform), f"i{8 * size}"), width))
+    fenced = (code.intrinsic("llvm.arithmetic.fence", [code.bitcast(x, floats)], floats) for x in varying)
+    name = f"llvm.x86.avx2.maskload.{'d' if size == 4 else 'q'}{'.256' if size * width == 32 else ''}"
+    return code.intrinsic(name, [pointer, code.all_of([code.bitcast(x, integers) for x in fenced])], integers)
+
+
+def _load_row(
+    code: CpuBuilder, pointer: ir.Value, element: str, width: int, mask: Any, other: Any
+) -> ir.Value:
+    size = ir.size_of(element)
+    if mask is None or code.machine.vector_bytes == 64 or _is_constant(mask):
+        return code.load(pointer, element, width, mask, other)
+    if _has_masked_moves(code, size):
+        if size * width not in (16, 32):
+            return code.load(pointer, element, width, mask, other)
+        vector = code.bitcast(_load_with_avx2(code, pointer, size, mask), vector_type(element, width))
+        return vector if other is None or _is_zero(other) else code.select(mask, vector, other)
+
+    def whole() -> list[ir.Value]:
+        vector = code.load(pointer, element, width)
+        return [code.select(mask, vector, code.constant(0, vector.type) if other is None else other)]
+
+    # The masked load goes lane by lane. On x86, a page that holds an active lane can be read anywhere.
+    if code.machine.is_x86:
+        in_one_page = code.test(
+            "sle", code.rem(code.address(pointer), _PAGE_BYTES), _PAGE_BYTES - size * width
+        )
+        is_readable = code.all_of([in_one_page, code.any_lane(mask)])
+    else:
+        is_readable = code.every_lane(mask)
+    return code.if_else(is_readable, whole, lambda: [code.load(pointer, element, width, mask, other)])[0]
+
+
+def _store_row(code: CpuBuilder, pointer: ir.Value, vector: ir.Value, mask: Any) -> None:
+    """Before AVX-512, a masked store is slow or goes lane by lane, so full vectors go around it."""
+    if mask is None or code.machine.vector_bytes == 64 or _is_constant(mask):
+        code.store(pointer, vector, mask)
+    else:
+        code.if_else(
+            code.every_lane(mask),
+            lambda: code.store(pointer, vector),
+            lambda: code.store(pointer, vector, mask),
+        )
 
 
 def _pointers(code: CpuBuilder, address: LaneValues, width: int, origin: ir.Value | None) -> ir.Value:
@@ -88,10 +160,7 @@ def load(
     fill = None if mask is None or other is None else dense(code, other, width)
 
     def row(first: ir.Value, lanes: Any = active, rest: Any = fill) -> list[ir.Value]:
-        pointer = code.pointer(first, origin)
-        return _consecutive(
-            code, size, lanes, lambda lanes: [code.load(pointer, element, width, lanes, rest)]
-        )
+        return [_load_row(code, code.pointer(first, origin), element, width, lanes, rest)]
 
     def one(first: ir.Value) -> list[ir.Value]:
         def read() -> ir.Value:
@@ -150,8 +219,7 @@ def store(
         return
 
     def row(first: ir.Value, values: ir.Value = vector, lanes: Any = active) -> None:
-        pointer = code.pointer(first, origin)
-        _consecutive(code, size, lanes, lambda lanes: code.store(pointer, values, lanes))
+        _store_row(code, code.pointer(first, origin), values, lanes)
 
     def scatter() -> None:
         code.store(_pointers(code, address, width, origin), vector, active)

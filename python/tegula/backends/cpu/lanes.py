@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from tegula import ir
+from tegula.analysis.address.strides import source_axes
 from tegula.backends.cpu.code import CpuBuilder, Int
 
 
@@ -23,11 +24,25 @@ class Index(NamedTuple):
     width: int = 0
     """Lanes in the vector. Those past `valid` hold garbage, and must touch no memory."""
     valid: int = 0
+    inside: ir.Value | None = None
+    """A mask of the valid lanes, if only the running kernel knows them."""
 
     def moved(self, axis: int, coordinate: Int) -> Index:
         return self._replace(
             coordinates=(*self.coordinates[:axis], coordinate, *self.coordinates[axis + 1 :])
         )
+
+
+def in_source(index: Index, op: ir.ShapeOp) -> Index:
+    """The same elements in the source of an operation that only renames axes."""
+    axes, coordinates = source_axes(op), [0] * len(ir.shape_of(op.source))
+    assert axes is not None
+    for coordinate, axis in zip(index.coordinates, axes, strict=True):
+        if axis is not None:
+            coordinates[axis] = coordinate
+    if index.axis is None or axes[index.axis] is None:
+        return Index(tuple(coordinates))
+    return index._replace(coordinates=tuple(coordinates), axis=axes[index.axis])
 
 
 @dataclass(frozen=True)
@@ -75,9 +90,13 @@ def dense(code: CpuBuilder, lanes: LaneValues, width: int) -> ir.Value:
         return code.add(code.splat(code.integer(lanes.base), width), moves)
     if lanes.exact:
         return lanes.exact()
-    return code.add(
-        code.splat(lanes.base, width), steps(code, lanes.stride, ir.element_of(lanes.base), width)
-    )
+    base, moves = lanes.base, steps(code, lanes.stride, ir.element_of(lanes.base), width)
+    # Indices that differ by constants share one broadcast.
+    while isinstance(op := ir.producer_of(base), (ir.AddIOp, ir.SubIOp)) and isinstance(
+        code.known(op.rhs), int
+    ):
+        base, moves = op.lhs, code.op(type(op), moves, code.splat(op.rhs, width))
+    return code.add(code.splat(base, width), moves)
 
 
 def steps(code: CpuBuilder, stride: Int, element: str, width: int) -> ir.Value:

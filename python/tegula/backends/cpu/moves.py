@@ -37,7 +37,9 @@ def fill(
         return
     else:
         axis = max(natural, inner, key=lambda axis: shape[axis])
-    in_versions(kernel, [tile], lambda nest: _fill_along(nest, target, tile, convert, axis, lanes, live))
+    in_versions(
+        kernel, [tile], lambda nest: _fill_along(nest, target, tile, convert, axis, lanes, live), axis=axis
+    )
 
 
 def _fill_along(

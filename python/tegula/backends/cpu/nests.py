@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,18 @@ from tegula.backends.cpu.code import Int
 from tegula.backends.cpu.elementwise import lowered_element
 from tegula.backends.cpu.interior import Interior
 from tegula.backends.cpu.kernel_state import KernelState
-from tegula.backends.cpu.lanes import Index, LaneValues, Linear, Scattered, Uniform, Varying, dense, symbolic
+from tegula.backends.cpu.lanes import (
+    Index,
+    LaneValues,
+    Linear,
+    Scattered,
+    Uniform,
+    Varying,
+    dense,
+    in_source,
+    symbolic,
+)
+from tegula.backends.cpu.runs import Runs, Split
 
 
 @dataclass
@@ -33,10 +44,17 @@ def vector_width(size: int, lanes: int) -> int:
 class Nest:
     """One version of a nest. Each fused value is computed once, in the outermost loop that can hold it."""
 
-    def __init__(self, kernel: KernelState, interior: Interior | None = None) -> None:
+    def __init__(
+        self, kernel: KernelState, interior: Interior | None = None, runs: Runs | None = None
+    ) -> None:
         self.kernel = kernel
         self.code = kernel.code
         self.interior = interior
+        self.runs = runs
+        self._run_start: Int = 0
+        self._splits: dict[tuple[ir.Value, Index], Split] = {}
+        """Those that the present run was cut for, by the tile and where in it the run starts."""
+        self._true_masks: Container[tuple[ir.Value, Index]] = ()
         self._levels = [_Level()]
         self._depths: dict[ir.Value, int] = {}
 
@@ -48,15 +66,20 @@ class Nest:
         def enter(coordinate: Int, carried: list[ir.Value]) -> Any:
             if isinstance(coordinate, int):
                 return body(coordinate, carried)
-            self._levels[-1].inner_loop = ir.holder_of(ir.block_of(coordinate))
-            self._depths[coordinate] = len(self._levels)
-            self._levels.append(_Level())
-            results = body(coordinate, carried)
-            self._levels.pop()
-            self._levels[-1].inner_loop = None
-            return results
+            with self._inside(coordinate):
+                return body(coordinate, carried)
 
         return self.code.repeat(start, stop, step, enter, initial)
+
+    @contextmanager
+    def _inside(self, coordinate: ir.Value) -> Iterator[None]:
+        """Around the body of the loop whose argument is `coordinate`."""
+        self._levels[-1].inner_loop = ir.holder_of(ir.block_of(coordinate))
+        self._depths[coordinate] = len(self._levels)
+        self._levels.append(_Level())
+        yield
+        self._levels.pop()
+        self._levels[-1].inner_loop = None
 
     def rows(self, shape: Sequence[Int], skipped: Iterable[int | None], body: Callable[[Index], Any]) -> None:
         """Loops over every axis but the `skipped` ones, whose coordinates stay 0."""
@@ -123,9 +146,46 @@ class Nest:
             return
 
         def along(row: Index) -> None:
-            self.vectors(row, axis, shape[axis], lanes, lambda at: body(at[0]), live=live[axis])
+            if self.runs:
+                self._by_runs(self.runs, row, shape[axis], vector_width(shape[axis], lanes), body)
+            else:
+                self.vectors(row, axis, shape[axis], lanes, lambda at: body(at[0]), live=live[axis])
 
         self.rows(live, [axis], along)
+
+    def _by_runs(self, runs: Runs, row: Index, size: int, width: int, body: Callable[[Index], Any]) -> None:
+        code, axis = self.code, runs.axis
+
+        def run(start: ir.Value) -> ir.Value:
+            origin = row.moved(axis, start)
+            self._run_start, self._splits = start, runs.splits_from(origin)
+            end = code.min(size, code.add(start, runs.length(origin, size, self.dense)))
+            first, last = (code.add(start, distance) for distance in runs.unmasked(origin, size, self.dense))
+            last = code.sub(code.min(last, end), width)
+
+            def visit(at: ir.Value, is_masked: bool) -> None:
+                index = self.vector(row, axis, at, width, width)
+                if is_masked:
+                    left = code.splat(code.resize(code.sub(end, at), "i32"), width)
+                    index = index._replace(
+                        inside=code.compare("slt", code.numbers(range(width), "i32"), left)
+                    )
+                self._true_masks = () if is_masked else runs.bounds_from(origin)
+                with self._inside(at):
+                    body(index)
+
+            def step(at: ir.Value, _: object) -> None:
+                is_plain = code.all_of([code.test("sle", first, at), code.test("sle", at, last)])
+                code.if_else(is_plain, lambda: visit(at, False), lambda: visit(at, True))
+
+            code.repeat(start, end, width, step)
+            return end
+
+        def advance(state: list[ir.Value]) -> list[ir.Value]:
+            with self._inside(state[0]):
+                return [run(state[0])]
+
+        code.while_loop([code.integer(0)], lambda state: code.test("slt", state[0], size), advance)
 
     def dense(self, tile: ir.Value, index: Index) -> ir.Value:
         return dense(self.code, self.lanes(tile, index), index.width)
@@ -147,6 +207,11 @@ class Nest:
         return None if _is_true(lanes) else lanes
 
     def _evaluate(self, tile: ir.Value, index: Index) -> LaneValues:
+        if self.runs:
+            if index.axis is not None and (known := self._in_run(tile, index, index.axis)):
+                return known
+            if tile in self.runs.recomputed:
+                return self.compute(ir.made_by(tile, ir.Operation), index)
         if self.interior:
             if tile in self.interior.true_masks:
                 return Uniform(self.code.constant(1, "i1"))
@@ -155,6 +220,18 @@ class Nest:
         if tile in self.kernel.held:
             return self.kernel.scratch.read(self.kernel.held[tile], index)
         return self.compute(ir.made_by(tile, ir.Operation), index)
+
+    def _in_run(self, tile: ir.Value, index: Index, axis: int) -> LaneValues | None:
+        start = Index(index.moved(axis, self._run_start).coordinates)
+        if (tile, start) in self._true_masks:
+            return Uniform(self.code.constant(1, "i1"))
+        if (split := self._splits.get((tile, start))) is None:
+            return None
+        first = self.dense(tile, start)
+        if not split.is_remainder:
+            return Uniform(first)
+        moved = self.code.sub(index.coordinates[axis], self._run_start)
+        return Linear(self.code.add(first, self.code.resize(moved, ir.element_of(tile))), 1)
 
     def _unwrapped(self, tile: ir.Value, amount: Int, index: Index) -> LaneValues:
         code, element, op = self.code, ir.element_of(tile), ir.producer_of(tile)
@@ -182,8 +259,8 @@ class Nest:
         if isinstance(op, ir.ArangeOp):
             first = code.integer(code.add(code.resize(index.coordinates[0], "i32"), op.start), "i32")
             return Uniform(first) if index.axis is None else Linear(first, 1)
-        if isinstance(op, ir.ShapeOp) and (axes := source_axes(op)) is not None:
-            return self.lanes(op.source, _in_source(index, axes, len(ir.shape_of(op.source))))
+        if isinstance(op, ir.ShapeOp) and source_axes(op) is not None:
+            return self.lanes(op.source, in_source(index, op))
         if isinstance(op, ir.LoadOp):
             mask = self.mask(op.mask, index) if op.mask else None
             other = self.lanes(op.other, index) if mask and op.other else None
@@ -243,24 +320,26 @@ def _is_true(lanes: LaneValues) -> bool:
     )
 
 
-def _in_source(index: Index, axes: list[int | None], rank: int) -> Index:
-    coordinates = [0] * rank
-    for coordinate, axis in zip(index.coordinates, axes, strict=True):
-        if axis is not None:
-            coordinates[axis] = coordinate
-    if index.axis is None or axes[index.axis] is None:
-        return Index(tuple(coordinates))
-    return Index(tuple(coordinates), axes[index.axis], index.width, index.valid)
-
-
 def in_versions(
     kernel: KernelState,
     roots: Sequence[ir.Value],
     build: Callable[[Nest], Any],
     store: ir.StoreOp | None = None,
+    axis: int | None = None,
 ) -> list[ir.Value]:
-    """Builds a nest for the interior and one for the edges, and picks between them at run time."""
-    interior = Interior(kernel, roots, store)
-    return kernel.code.choose(
-        interior.holds, lambda: build(Nest(kernel, interior)), lambda: build(Nest(kernel))
-    )
+    """Builds a nest for the interior and one for the edges, and picks between them at run time.
+
+    A `build` that only calls `everywhere` may name its `axis`, and then also gets a nest that goes by runs.
+    """
+    code, interior = kernel.code, Interior(kernel, roots, store)
+    runs = None if axis is None else Runs(kernel, roots, axis, store)
+    if runs is None or not runs.is_worthwhile:
+        return code.choose(interior.holds, lambda: build(Nest(kernel, interior)), lambda: build(Nest(kernel)))
+
+    def by_runs() -> list[ir.Value]:
+        return code.choose(
+            runs.are_long(), lambda: build(Nest(kernel, runs=runs)), lambda: build(Nest(kernel))
+        )
+
+    is_one_run = all(tile in interior.unwrapped for tile, _ in runs.splits) and interior.holds
+    return code.choose(is_one_run, lambda: build(Nest(kernel, interior)), by_runs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tegula import ir
 from tegula.backends.cpu.plan import ADDS, FusionPlan
 from tegula.backends.cpu.sort_keys import order_by_keys
+from tegula.backends.cpu.unroll_windows import unroll_windows
 from tegula.passes.expand_compounds import expand_scaled_dots
 from tegula.passes.expand_views import expand_views
 from tegula.passes.pipelines import Pass, Pipeline
@@ -29,6 +30,7 @@ before_lowering = Pipeline(
     Pass(expand_scaled_dots),
     Pass(expand_views, "Early, so that one way of finding strides serves views and pointer tiles."),
     Pass(scalarize_pointers, "A tile that a loop carries is held in memory, and hides its strides."),
+    Pass(unroll_windows),
     Pass(simplify),
     Pass(hoist_invariants),
 )

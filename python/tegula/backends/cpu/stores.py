@@ -105,7 +105,7 @@ def _lower_store(kernel: KernelState, op: ir.StoreOp, may_stream: Any = True) ->
             kernel.prefetcher.in_nest(op, index)
             if ADDS in op.attributes:
                 access.add(kernel.code, address, value, index, active)
-            elif streams is False:
+            elif streams is False or nest.runs:
                 access.store(kernel.code, address, value, index, active)
             else:
                 access.stream(kernel.code, address, value, index, active, streams)
@@ -114,7 +114,7 @@ def _lower_store(kernel: KernelState, op: ir.StoreOp, may_stream: Any = True) ->
         nest.everywhere(shape, axis, kernel.lanes_for([tile]), write, live)
 
     if shape:
-        in_versions(kernel, list(op.operands), build, op)
+        in_versions(kernel, list(op.operands), build, op, axis)
     else:
         build(Nest(kernel))
     kernel.held.pop(tile, None)

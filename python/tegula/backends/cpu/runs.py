@@ -1,0 +1,227 @@
+"""Splits an axis into *runs*, along which the quotients in a nest's addresses do not change.
+
+A kernel that takes a flat index apart with `//` and `%` seems to gather. Within a run, each quotient
+is a scalar and each remainder counts up, so its addresses are rows again. Comparisons of such
+indices are true on one stretch of the run, which needs no masks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple, TypeVar
+
+from tegula import ir
+from tegula.analysis.address.strides import source_axes
+from tegula.backends.cpu.code import Int
+from tegula.backends.cpu.kernel_state import KernelState
+from tegula.backends.cpu.lanes import Index, in_source
+from tegula.backends.cpu.plan import needs_held_source
+
+_SHORTEST = 6  # With a smaller divisor, the scalar work of a run costs more than a gather.
+_ARITHMETIC = ir.AddIOp, ir.SubIOp, ir.MulIOp, ir.HintOp, ir.ExtSIOp
+
+Path = tuple[ir.ShapeOp, ...]
+"""The operations that rename axes on the way from a nest to one of its tiles."""
+Reader = Callable[[ir.Value, Index], ir.Value]
+"""Gives one element of a tile."""
+_Note = TypeVar("_Note")
+
+
+def _located(notes: dict[tuple[ir.Value, Path], _Note], start: Index) -> dict[tuple[ir.Value, Index], _Note]:
+    return {(tile, reduce(in_source, path, start)): note for (tile, path), note in notes.items()}
+
+
+class Split(NamedTuple):
+    """A division of a tile by one number. A shift or a mask of low bits counts too."""
+
+    dividend: ir.Value
+    divisor: int | ir.Value
+    """A number, or a scalar of the kernel."""
+    is_remainder: bool
+
+
+def split_of(op: ir.Operation | None) -> Split | None:
+    if not isinstance(op, (ir.Division, ir.AndIOp, ir.ShRSIOp, ir.ShRUIOp)):
+        return None
+    if not ir.shape_of(op.result) or ir.element_of(op.result) not in ("i32", "i64"):
+        return None
+    source = ir.producer_of(op.rhs)
+    while isinstance(source, ir.ShapeOp) and source_axes(source) is not None:
+        source = ir.producer_of(source.source)
+    if isinstance(source, ir.SplatOp) and isinstance(op, ir.Division):
+        return Split(op.lhs, source.source, isinstance(op, ir.Remainder))
+    if not isinstance(source, ir.ConstantOp) or (number := source.value) <= 0:
+        return None
+    if isinstance(op, ir.Division):
+        return Split(op.lhs, number, isinstance(op, ir.Remainder))
+    if isinstance(op, ir.AndIOp):
+        return Split(op.lhs, number + 1, True) if number < 2**30 and not number & number + 1 else None
+    return Split(op.lhs, 1 << number, False) if number <= 30 else None
+
+
+class Runs:
+    def __init__(self, kernel: KernelState, roots: Sequence[ir.Value], axis: int, store: ir.StoreOp | None):
+        self._kernel, self.axis = kernel, axis
+        self._strides: dict[tuple[ir.Value, int | None], int | None] = {}
+        self._seen: set[tuple[ir.Value, Path, bool]] = set()
+        self._adopted: set[tuple[ir.Value, Path]] = set()
+        self.splits: dict[tuple[ir.Value, Path], Split] = {}
+        """Those whose dividends count up along the axis."""
+        self._widened: dict[tuple[ir.Value, Path], None] = {}
+        """Narrow indices in those dividends. A run also ends where one wraps."""
+        self._bounds: dict[tuple[ir.Value, Path], int | None] = {}
+        """Parts of masks that are true on one stretch of a run, and which of their operands counts up."""
+        self.recomputed: set[ir.Value] = set()
+        """Divisions that are scalars in a run. A copy that is held would hide that."""
+        self._masks = [(store.mask, axis, Path())] if store and store.mask else []
+        for root in roots:
+            self._search(root, axis, (), store is not None and root == store.pointer)
+        self.is_worthwhile = any(
+            len(ir.shape_of(roots[0])) == 1 or not split.is_remainder or isinstance(split.divisor, int)
+            for split in self.splits.values()
+        )
+        """Not for the `cols % N` of a matrix's tile alone, which wraps only at its edge."""
+        if self.is_worthwhile:
+            for mask in self._masks:
+                self._find_bounds(*mask)
+
+    def are_long(self) -> Any:
+        code, scalars = self._kernel.code, self._kernel.scalars
+        divisors = [split.divisor for split in self.splits.values() if not isinstance(split.divisor, int)]
+        return code.all_of([code.test("sle", _SHORTEST, scalars[divisor]) for divisor in divisors])
+
+    def splits_from(self, start: Index) -> dict[tuple[ir.Value, Index], Split]:
+        return _located(self.splits, start)
+
+    def bounds_from(self, start: Index) -> dict[tuple[ir.Value, Index], int | None]:
+        return _located(self._bounds, start)
+
+    def length(self, start: Index, most: int, read: Reader) -> Int:
+        """Of the run from `start`. It is no more than `most`."""
+        code, length = self._kernel.code, most
+        for tile, at in _located(self._widened, start):
+            length = code.min(length, code.sub(2**31, code.resize(read(tile, at), "i64")))
+        for (tile, at), split in self.splits_from(start).items():
+            number, limit = read(split.dividend, at), 1 << ir.bit_width(ir.element_of(tile)) - 1
+            divisor = split.divisor if isinstance(split.divisor, int) else self._kernel.scalars[split.divisor]
+            rest = (
+                read(tile, at) if split.is_remainder else code.sub(number, code.mul(read(tile, at), divisor))
+            )
+            # A dividend that is negative, or about to wrap, goes one element at a time.
+            is_plain = code.test("ult", number, limit - most)
+            left = code.select(is_plain, code.sub(divisor, rest), code.constant(1, rest.type))
+            length = code.min(length, code.resize(left, "i64"))
+        return length
+
+    def unmasked(self, start: Index, most: int, read: Reader) -> tuple[Int, Int]:
+        """From how far into the run all bounds are true, and up to where."""
+        code, first, end, always = self._kernel.code, 0, most, []
+
+        def gap(low: ir.Value, high: ir.Value) -> Int:
+            return code.resize(code.op(ir.MinUIOp, code.sub(high, low), code.constant(most, low.type)), "i64")
+
+        for (tile, at), counting in self.bounds_from(start).items():
+            holds = read(tile, at)
+            if counting is None:
+                always.append(holds)
+                continue
+            op = ir.made_by(tile, ir.CmpIOp)
+            moving, fixed = read(op.operands[counting], at), read(op.operands[1 - counting], at)
+            is_strict = op.predicate.endswith("t")
+            if (op.predicate[1] == "l") == (counting == 0):
+                always.append(holds)
+                end = code.min(end, code.add(gap(moving, fixed), int(not is_strict)))
+            else:
+                wait = code.add(gap(moving, fixed), int(is_strict))
+                first = code.max(first, code.select(holds, code.integer(0), wait))
+                largest = (1 << ir.bit_width(ir.element_of(moving)) - (op.predicate[0] == "s")) - 1
+                end = code.min(end, gap(moving, code.constant(largest, moving.type)))
+        return first, code.select(code.all_of(always), code.integer(end), code.integer(0)) if always else end
+
+    def _search(self, tile: ir.Value, axis: int, path: Path, is_address: bool) -> None:
+        op = ir.producer_of(tile)
+        if op is None or not ir.shape_of(tile) or (tile, path, is_address) in self._seen:
+            return
+        self._seen.add((tile, path, is_address))
+        if is_address and split_of(op) and self._stride(tile, axis) is not None:
+            self._adopt(tile, axis, path)
+        elif tile in self._kernel.held or needs_held_source(op):
+            return
+        elif isinstance(op, ir.ShapeOp) and (axes := source_axes(op)) is not None:
+            if (behind := axes[axis]) is not None:
+                self._search(op.source, behind, (*path, op), is_address)
+        else:
+            if isinstance(op, ir.LoadOp) and op.mask:
+                self._masks.append((op.mask, axis, path))
+            for operand in op.operands:
+                is_pointer = isinstance(op, ir.LoadOp) and operand == op.pointer
+                self._search(operand, axis, path, is_address or is_pointer)
+
+    def _find_bounds(self, mask: ir.Value, axis: int, path: Path) -> None:
+        op = None if mask in self._kernel.held else ir.producer_of(mask)
+        if isinstance(op, ir.AndIOp):
+            for operand in op.operands:
+                self._find_bounds(operand, axis, path)
+        elif isinstance(op, ir.ShapeOp) and (axes := source_axes(op)) is not None:
+            if (behind := axes[axis]) is None:
+                self._bounds[mask, path] = None
+            else:
+                self._find_bounds(op.source, behind, (*path, op))
+        elif isinstance(op, ir.CmpIOp) and op.predicate not in ("eq", "ne"):
+            strides = [self._stride(operand, axis) for operand in op.operands]
+            if strides in ([0, 0], [0, 1], [1, 0]):
+                self._bounds[mask, path] = strides.index(1) if 1 in strides else None
+                for operand in op.operands:
+                    self._adopt(operand, axis, path)
+
+    def _adopt(self, tile: ir.Value, axis: int | None, path: Path) -> None:
+        """Notes the divisions in a tile whose stride is known."""
+        op = ir.made_by(tile, ir.Operation)
+        if isinstance(op, ir.SplatOp) or (tile, path) in self._adopted:
+            return
+        self._adopted.add((tile, path))
+        if split := split_of(op):
+            self.recomputed.add(tile)
+            if axis is not None and self._stride(split.dividend, axis) == 1:
+                self.splits[tile, path] = split
+            self._adopt(split.dividend, axis, path)
+        elif isinstance(op, ir.ShapeOp) and (axes := source_axes(op)) is not None:
+            self._adopt(op.source, None if axis is None else axes[axis], (*path, op))
+        else:
+            if isinstance(op, ir.ExtSIOp) and self._stride(op.source, axis):
+                self._widened[op.source, path] = None
+            for operand in op.operands:
+                self._adopt(operand, axis, path)
+
+    def _stride(self, tile: ir.Value, axis: int | None) -> int | None:
+        """0 or 1 within a run. None for any other, and for a tile that needs more than scalars."""
+        if (tile, axis) not in self._strides:
+            self._strides[tile, axis] = self._infer_stride(tile, axis)
+        return self._strides[tile, axis]
+
+    def _infer_stride(self, tile: ir.Value, axis: int | None) -> int | None:
+        op = ir.producer_of(tile)
+        if ir.element_of(tile) not in ("i32", "i64"):
+            return None
+        if split := split_of(op):
+            stride, is_short = (
+                self._stride(split.dividend, axis),
+                isinstance(split.divisor, int) and split.divisor < _SHORTEST,
+            )
+            if (stride and is_short) or self._stride(ir.made_by(tile, ir.Binary).rhs, None) is None:
+                return None
+            return stride and int(split.is_remainder)
+        if tile in self._kernel.held:
+            return None
+        if isinstance(op, (ir.SplatOp, ir.ConstantOp, ir.ArangeOp)):
+            return int(isinstance(op, ir.ArangeOp) and axis is not None)
+        if isinstance(op, ir.ShapeOp) and (axes := source_axes(op)) is not None:
+            return self._stride(op.source, None if axis is None else axes[axis])
+        if not isinstance(op, _ARITHMETIC):
+            return None
+        strides = [self._stride(operand, axis) for operand in op.operands]
+        if all(stride == 0 for stride in strides):
+            return 0
+        counts_up = strides in ([1], [1, 0]) or (isinstance(op, ir.AddIOp) and strides == [0, 1])
+        return 1 if counts_up and not isinstance(op, ir.MulIOp) else None
