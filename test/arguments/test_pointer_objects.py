@@ -1,5 +1,7 @@
 """Objects with `data_ptr()` and `dtype`, and compiled kernels that a library keeps and launches again."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -49,6 +51,14 @@ def test_a_holder_is_a_view_of_its_array(target):
         shift[(1,)](Holder(x), Holder(x[1:]), 1)
         shift[(1,)](Holder(x, 8), Holder(x, 9), 1)
         assert x[:17].tolist() == list(range(17))
+
+
+def test_the_array_may_lie_behind_an_object_that_is_no_pointer(target):
+    x, out = np.arange(8), np.zeros(8, int)
+    pointer = Bare(out)
+    pointer.storage = SimpleNamespace(layout=None, data=out)
+    shift[(1,)](x, pointer, 1)
+    assert (out == x + 1).all()
 
 
 def test_a_bare_pointer_keeps_its_type_and_may_overlap():

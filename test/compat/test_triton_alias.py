@@ -104,3 +104,23 @@ def test_inductors_templates(aliased_checks):
     """`make test-libraries` runs them all, and on the simulator too."""
     chosen = "-k", "addmm or score_and_mask"
     aliased_checks(sys.executable, "check_templates.py", *chosen, TORCHINDUCTOR_COMPILE_THREADS="1")
+
+
+def test_a_package_that_always_imports_gluon_still_loads(child, tmp_path):
+    (tmp_path / "vllm.py").write_text("""
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+
+@triton.heuristics({"N": lambda args: 8})
+@gluon.jit(do_not_specialize=["x"])
+def kernel(x, N: gl.constexpr):
+    tma.store_wait(gl.arange(0, N, LAYOUT).to(gl.int32))
+""")
+    program = "import vllm; print('loaded'); vllm.kernel[(1,)](1)"
+    (tmp_path / "job.py").write_text(program)
+    output = child(*TEGULA, "run", "--as-triton", "job.py", status=1)
+    assert output.startswith("loaded") and "kernel is written in Gluon" in output

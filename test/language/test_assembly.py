@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tegula
+import tegula.language as tl
 from kernel_tools import NUMPY_TYPES, check, comparable, evaluate, kernel_of, sample
 
 COUNT = 256
@@ -367,3 +368,13 @@ def test_other_assembly_is_refused_by_its_line(interpreter, text, message):
         kernel_of("n", call)[(1,)](5)
     assert f"`{text}`" in caught.value.message and message in caught.value.message
     assert "inline_asm_elementwise" in caught.value.spans[0].text
+
+
+def test_assembly_may_need_newer_ptx_than_our_own_code():
+    @tegula.jit
+    def narrow(x):
+        text = "{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f16x2 pair, $1; cvt.u32.u8 $0, pair; }"  # PTX 9.1
+        tl.store(x, tl.inline_asm_elementwise(text, "=r,r", [tl.load(x)], tl.uint32, True, 1))
+
+    kernel = tegula.compile(tegula.compiler.ASTSource(narrow, {"x": "*u32"}), "cuda:sm_100")
+    assert "E2M1" in kernel.asm["sass"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -68,10 +69,10 @@ def held_by(pointer: Any) -> Iterator[Any]:
     for _ in range(_MOST_WRAPPERS):
         level = [each for holder in level for each in _attributes(holder) if not isinstance(each, _PLAIN)]
         yield from level
-        level = [each for each in level if is_pointer(each)]
+        level = [each for each in level if is_pointer(each) or not callable(each)]
 
 
-_PLAIN = (int, float, str, tuple, type, type(None))
+_PLAIN = (int, float, str, tuple, type, type(None), types.ModuleType)
 
 
 def _attributes(holder: Any) -> Iterator[Any]:

@@ -158,6 +158,8 @@ _IMPORTED_AT_ONCE = (
     "runtime.jit compiler.compiler compiler.errors language.semantic language.extra.cuda.gdc "
     "language.extra.cuda.utils"
 )
+# These get placeholders. For others Gluon stays absent, so that those which look for it choose other kernels.
+_ALWAYS_IMPORT_GLUON = ("vllm",)
 
 
 def _our_module_for(path: str) -> str | None:
@@ -171,7 +173,13 @@ def _our_module_for(path: str) -> str | None:
         return None
 
 
+def _is_gluon(path: str) -> bool:
+    return f"{path}.".startswith("triton.experimental.gluon.")
+
+
 def exists(path: str) -> bool:
+    if _is_gluon(path):
+        return any(package in sys.modules for package in _ALWAYS_IMPORT_GLUON)
     return path in _FACADES or _our_module_for(path) is not None
 
 
@@ -187,6 +195,9 @@ def load(module: ModuleType) -> None:
     if our_name := _our_module_for(path):
         sys.modules[path] = importlib.import_module(our_name)  # The import then gives this instead.
         internals.add_to(sys.modules[path], path)
+        return
+    if _is_gluon(path):
+        importlib.import_module(f"{_SHIMS}.gluon").fill(module)
         return
     if path == "triton":
         for submodule in _IMPORTED_AT_ONCE.split():

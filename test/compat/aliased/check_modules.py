@@ -72,7 +72,14 @@ def test_paths_lead_to_our_own_objects(path, name, ours):
 
 
 @pytest.mark.parametrize(
-    "path", ["triton._C", "triton.ops", "triton.language.extra.cann", "triton.tools.experimental_descriptor"]
+    "path",
+    [
+        "triton._C",
+        "triton.experimental.gluon",
+        "triton.ops",
+        "triton.language.extra.cann",
+        "triton.tools.experimental_descriptor",
+    ],
 )
 def test_what_we_lack_is_plainly_absent(path):
     assert importlib.util.find_spec(path) is None

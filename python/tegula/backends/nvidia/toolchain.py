@@ -87,6 +87,14 @@ def check_ptxas(architecture: Architecture) -> None:
         )
 
 
+def _with_version_asked_for(ptx: str, log: str) -> str:
+    """Our own code needs only the oldest PTX. Inline assembly may use all that this ptxas knows."""
+    asked = [(int(major), int(minor)) for major, minor in re.findall(r"PTX ISA \.version (\d+)\.(\d+)", log)]
+    if not asked:
+        return ptx
+    return re.sub(r"^\.version .*", ".version {}.{}".format(*max(asked)), ptx, count=1, flags=re.M)
+
+
 def assemble(ptx: str, processor: str, flags: Sequence[str] = ()) -> Assembled:
     with tempfile.TemporaryDirectory(prefix="tegula-") as folder:
         source, output = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
@@ -94,6 +102,8 @@ def assemble(ptx: str, processor: str, flags: Sequence[str] = ()) -> Assembled:
         done = _run(program("ptxas"), "-v", "-lineinfo", f"-arch={processor}", *flags, source, "-o", output)
         log = done.stderr.replace(str(source), "kernel.ptx")
         if done.returncode or not output.exists():
+            if (newer := _with_version_asked_for(ptx, log)) != ptx:
+                return assemble(newer, processor, flags)
             raise AssemblerError(f"ptxas {version('ptxas')} refused the kernel:\n{log.strip()}")
         patterns = {
             "registers": r"Used (\d+) registers",

@@ -15,7 +15,7 @@ from tegula.backends.interface import Metadata
 from tegula.compat.shims import binders, compiler
 from tegula.compat.shims.cache import FileCacheManager
 from tegula.compiler import ASTSource, CompiledKernel, IRSource
-from tegula.errors import CompilationError, LaunchError, SourceSpan
+from tegula.errors import CompilationError, LaunchError, SourceSpan, TritonInternalError
 from tegula.frontend.dependencies import Dependencies
 from tegula.language.source import ConstexprFunction, SourceFunction
 from tegula.runtime import JITFunction
@@ -75,6 +75,10 @@ class _SourceFunction:
     type = _Default(lambda self: language.constexpr_type(self))
     _fn_name = _Default(get_full_name)
     _src = _Default(lambda self: self.src)
+
+    def _unsafe_update_src(self: Any, new_src: str) -> None:
+        """Only a kernel is compiled from its text, and has its own way."""
+        raise TritonInternalError(f"{self.__name__} runs as Python, so a new text would not change it")
 
     def parse(self: Any) -> ast.Module:
         return ast.parse(self.src)
