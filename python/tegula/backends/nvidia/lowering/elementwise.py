@@ -156,13 +156,27 @@ def _int_to_float(kernel: GpuKernel, op: ir.IntToFloat) -> Function:
 
 def _add_pointer(kernel: GpuKernel, op: ir.AddPtrOp) -> Function:
     code, size = kernel.code, ir.size_of(ir.pointee_of(ir.element_of(op.result)))
+    starts = {x.base for x in kernel.tiles[op.pointer].values()}
+    steps = {x.base for x in kernel.tiles[op.offset].values()}
+    firsts = {x.operands[0] if x and x.name == "llvm.add" else None for x in starts}
+    # With `start + rows + columns`, the few columns go first. Each address is then one multiply-add.
+    swaps = None not in firsts and len(firsts) * len(steps) < len(starts)
+
+    def sealed(x: Reg) -> Reg:
+        """LLVM would otherwise take a sum apart, and add its terms again for each element."""
+        is_sum = x.base is not None and x.base.name == "llvm.add"
+        return code.add(code.instruction("mov.b64", "i64", x.base), x.addend) if is_sum and x.base else x
 
     def apply(pointer: Reg, offset: Reg) -> Reg:
         # A small constant is added after widening, so that it becomes part of the instruction. That differs
         # only for an offset within that constant of -2**31.
         folded = offset.addend if offset.base is not None and 0 < offset.addend <= _FOLDED_OFFSET else 0
         wide = code.add(code.resize(code.add(offset, -folded), "i64", signed=True), folded)
-        return code.add(pointer, code.mul(wide, size))
+        step = code.mul(wide, size)
+        if swaps and pointer.base and step.base:
+            first, rest = pointer.base.operands
+            return code.add(code.add(sealed(code.add(first, step)), rest), pointer.addend)
+        return code.add(sealed(pointer) if len(starts) < len(steps) else pointer, step)
 
     return apply
 
