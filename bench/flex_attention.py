@@ -13,6 +13,7 @@ def cases():
     import torch
 
     slopes = torch.exp2(-torch.arange(1, 9.0))
+    documents, biases = torch.arange(1024) // 300, torch.randn(8, 1024)
 
     def causal(batch, head, row, key):
         return row >= key
@@ -26,6 +27,12 @@ def cases():
     def soft_cap(score, batch, head, row, key):
         return 30 * torch.tanh(score / 30)
 
+    def same_document(batch, head, row, key):
+        return (row >= key) & (documents[row] == documents[key])
+
+    def relative(score, batch, head, row, key):
+        return score + biases[head, key - row + 512]
+
     def cached(batch, head, row, key):
         return key < 4000
 
@@ -38,6 +45,11 @@ def cases():
         "sliding window": ((1, 8, 8, 2048, 2048, 64), torch.float32, None, window),
         "ALiBi": ((1, 8, 8, 1024, 1024, 64), torch.float32, alibi, causal),
         "soft cap": ((1, 8, 8, 1024, 1024, 64), torch.float32, soft_cap, causal),
+        "documents": ((1, 8, 8, 1024, 1024, 64), torch.float32, None, same_document),
+        "bias table, fp16": ((1, 8, 8, 512, 512, 64), torch.float16, relative, None),
+        "short, 64 tokens": ((2, 4, 4, 64, 64, 32), torch.float32, None, causal),
+        "short, 16 rows": ((1, 8, 8, 16, 1024, 64), torch.float32, None, None),
+        "decoding, short": ((1, 8, 8, 1, 200, 64), torch.float32, None, None),
         "decoding": ((4, 8, 8, 1, 2048, 64), torch.float32, None, None),
         "decoding, GQA, bf16": ((2, 32, 8, 1, 4096, 128), torch.bfloat16, None, cached),
     }

@@ -59,12 +59,14 @@ PRODUCTS = {
     "mm": (lambda a, b: (a @ b).relu(), [(70, 50), (50, 90)], torch.float32),
     "addmm": (lambda x, w, b: F.linear(x, w, b).relu(), [(300, 40), (72, 40), (72,)], torch.float16),
     "bmm": (lambda a, b: (a @ b.mT).relu(), [(3, 33, 32), (3, 20, 32)], torch.bfloat16),
+    "two": (lambda a, b, c, d: (a @ b + c @ d).relu(), [(30, 20), (20, 40)] * 2, torch.float32),
     "baddbmm": (lambda c, a, b: c.baddbmm(a, b).relu(), [(2, 1, 9), (2, 5, 7), (2, 7, 9)], torch.float32),
 }
 
 
 @pytest.mark.parametrize(
-    ("name", "through_alias"), [("mm", True), ("addmm", False), ("bmm", False), ("baddbmm", True)]
+    ("name", "through_alias"),
+    [("mm", True), ("addmm", False), ("bmm", False), ("baddbmm", True), ("two", False)],
 )
 def test_product_with_its_epilogue(launched, name, through_alias):
     function, shapes, dtype = PRODUCTS[name]
@@ -148,7 +150,9 @@ def test_attention_with_score_and_mask_functions(launched):
 
 
 @pytest.mark.parametrize(("dtype", "through_alias"), [(torch.float32, False), (torch.float16, True)])
-def test_attention_backward(launched, dtype, through_alias):
+def test_attention_backward(launched, monkeypatch, dtype, through_alias):
+    if dtype == torch.float16:  # As Inductor does on a GPU, which makes the loads wide and pipelined.
+        monkeypatch.setattr("torch._inductor.graph.should_assume_input_aligned", lambda tensor: True)
     bias = torch.randn(4, 150, requires_grad=True)
 
     def capped(score, batch, head, row, key):
@@ -163,6 +167,19 @@ def test_attention_backward(launched, dtype, through_alias):
     assert len(templates_in(launched)) == 2
 
 
+def test_attention_with_a_mask_for_each_head_and_a_gradient_of_its_statistics():
+    def mask(batch, head, row, key):
+        return key <= row + 30 * head + 50 * batch
+
+    leaves = [each.requires_grad_() for each in attention_inputs(100, 260, heads=(4, 2), batch=2)]
+    blocks = create_block_mask(mask, 2, 4, 100, 260, device="cpu", BLOCK_SIZE=(64, 32))
+    found, more = compiled(flex_attention)(
+        *leaves, block_mask=blocks, enable_gqa=True, return_aux=AuxRequest(lse=True)
+    )
+    results = (found, more.lse), written_out(*leaves, None, mask)[:2]
+    assert_close(*(torch.autograd.grad((out.sum(-1) * lse).sum(), leaves) for out, lse in results))
+
+
 @pytest.mark.parametrize(
     ("rows", "heads", "dtype"), [(1, (4, 1), torch.float32), (3, (2, 2), torch.bfloat16)]
 )
@@ -173,8 +190,16 @@ def test_decoding(launched, rows, heads, dtype):
         return (key <= position + row) & (position - key < 400)
 
     inputs = *attention_inputs(rows, 600, heads, depth=32, width=32, dtype=dtype), None, window
-    assert_close(attend(*inputs), written_out(*inputs)[0], dtype)
+    options = {"BACKEND": "TRITON_DECODE"} if heads[0] == heads[1] else None
+    assert_close(attend(*inputs, kernel_options=options), written_out(*inputs)[0], dtype)
     assert len(launched) > len(templates_in(launched)) == 1, "the splits are joined by a kernel of their own"
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_decoding_of_few_keys_is_one_kernel_on_the_cpu(launched, rows):
+    inputs = *attention_inputs(rows, 200), None, lambda batch, head, row, key: key < 170 + row
+    assert_close(attend(*inputs), written_out(*inputs)[0])
+    assert TARGET != "cpu" or len(launched) == 1
 
 
 def test_attention_of_dynamic_shapes(launched):
@@ -194,6 +219,18 @@ def test_combo_kernels(launched, through_alias):
     options = {"combo_kernels": True, "combo_kernels_autotune": 0, "combo_kernel_allow_mixed_sizes": 2}
     assert_close(compiled(function, through_alias, **options)(*inputs), function(*inputs))
     assert 0 < len(set(launched)) < len(inputs)
+
+
+def test_combo_kernels_are_timed_on_request(launched):
+    inputs = torch.randn(100), torch.randn(7, 33)
+    function = compiled(lambda a, b: (a.cos(), b * 3), combo_kernels=True, benchmark_combo_kernel=True)
+    assert_close(function(*inputs), (inputs[0].cos(), inputs[1] * 3))
+    assert len(launched) > len(inputs)
+
+
+def test_a_cpp_wrapper_is_refused_for_host_tensors():
+    with pytest.raises(Exception, match="launch Tegula's kernels only on a GPU"):
+        compiled(torch.sin, cpp_wrapper=True)(torch.ones(3))
 
 
 def test_reduce_overhead(launched):

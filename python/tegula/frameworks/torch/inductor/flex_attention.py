@@ -36,9 +36,10 @@ class _Tiles(InductorChoices):
         *_, rows, keys, _ = block_mask
         self.mask_block = [V.graph.sizevars.guard_int(size) for size in (rows, keys)]
         self._lengths = [tiles.hint(each.get_size()[2]) for each in (query, key)]
+        self._fewest = [1 if tiles.is_static(query.get_size()[2]) and not forces_gpu() else 16, 16]
 
     def _fitted(self, most: int, axis: int) -> int:
-        enough = max(tiles.power_of_two_from(self._lengths[axis]), 16)
+        enough = max(tiles.power_of_two_from(self._lengths[axis]), self._fewest[axis])
         return _largest_divisor(self.mask_block[axis], min(most, enough))
 
     def _candidates(self, head_dim: int, dtype: torch.dtype) -> list[tuple[int, int]]:
@@ -84,6 +85,13 @@ def _decoded_rows(query: Any, key: Any) -> int:
     return max(count, 16) if forces_gpu() else count
 
 
+def _suits_decoding(query: Any, key: Any, mask_rows: int) -> bool:
+    """That template needs more kernels after it, which a CPU repays only by sharing or splitting keys."""
+    (batches, heads, *_), (_, shared, keys, _) = (map(tiles.hint, each.get_size()) for each in (query, key))
+    rows, is_repaid = _decoded_rows(query, key), heads > shared or _split_count(batches, shared, keys) > 1
+    return rows <= _MOST_DECODED_ROWS and mask_rows % rows == 0 and (is_repaid or forces_gpu())
+
+
 def _decode(query: Any, key: Any, value: Any, mask: Any, scale: Any, options: Any, *rest: Any) -> Any:
     options = {"BLOCK_M": _decoded_rows(query, key), **options}
     return _decode_anywhere(query, key, value, mask, scale, options, *rest)
@@ -111,10 +119,7 @@ def forward(
         return _usual_forward(query, key, value, score, mask, scale, options, *captured)
     choices, options = _Tiles(query, key, mask), _with_whole_heads(options, query, value)
     options["OUTPUT_LOGSUMEXP"] = 1 in used_results()
-    rows = _decoded_rows(query, key)
-    if options.get("BACKEND") != "TRITON_DECODE" and (
-        rows > _MOST_DECODED_ROWS or choices.mask_block[0] % rows
-    ):
+    if options.get("BACKEND") != "TRITON_DECODE" and not _suits_decoding(query, key, choices.mask_block[0]):
         options["FORCE_USE_FLEX_ATTENTION"] = True
     with V.set_choices_handler(choices):
         return _forward_anywhere(query, key, value, score, mask, scale, options, *captured)

@@ -18,10 +18,12 @@ from torch._dynamo.device_interface import get_interface_for_device, register_in
 from torch._inductor import config, select_algorithm
 from torch._inductor.codegen.common import register_device_op_overrides
 from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
+from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.lowering import lowerings
 from torch._inductor.scheduler import ForeachKernelSchedulerNode
 
 from tegula import settings
+from tegula.errors import SettingError
 from tegula.frameworks.torch.inductor import flex_attention, tiles
 from tegula.frameworks.torch_patches import without_cpu_case
 
@@ -29,6 +31,7 @@ aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
 _usual_convolution = lowerings[aten.convolution.default]
 _usual_grouping = ForeachKernelSchedulerNode._default_group_nodes_for_combo_kernels
+_usual_timing = TritonScheduling.benchmark_combo_kernel
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 
@@ -65,6 +68,15 @@ def _combinable_nodes(scheduler: Any) -> Any:
     )
 
 
+def _time_combo_kernel(*args: Any) -> Any:
+    """PyTorch then empties the GPU's cache, which is an error if it was built for none."""
+    if torch.accelerator.is_available():
+        return _usual_timing(*args)
+    with mock.patch.object(torch.accelerator, "empty_cache", lambda: None):
+        return _usual_timing(*args)
+
+
+TritonScheduling.benchmark_combo_kernel = _time_combo_kernel
 select_algorithm.add_preprocessing_fn(_without_timing)
 register_device_op_overrides("cpu", _HostOperations())
 register_interface_for_device("cpu", _HostInterface)
@@ -101,6 +113,11 @@ def in_use(graph: Any) -> Iterator[None]:
         tiles.for_convolutions(),
     ):
         yield
+    if graph.cpp_wrapper and set(graph.device_types) == {"cpu"}:
+        raise SettingError(
+            "AOTInductor and `cpp_wrapper` launch Tegula's kernels only on a GPU. For host tensors, leave "
+            'the wrapper in Python, or use Inductor\'s own C++ with cpu_backend="cpp"'
+        )
 
 
 def cache_key() -> tuple[Any, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -66,7 +66,11 @@ class _HostTiles(heuristics.CPUConfigHeuristic):
 
     def preprocess_mm_configs(self, m: Any, n: Any, k: Any, op_name: str = "mm", **options: Any) -> Any:
         is_convolution = op_name == "conv"
+        largest: Sequence[tuple[int, int, int]]
         largest = [_GPU_TILE] if forces_gpu() else _CPU_CONVOLUTION if is_convolution else _CPU_MATMUL
+        if op_name == "mm_plus_mm":  # PyTorch drops those of its tiles that span all of K.
+            half = max(power_of_two_from(hint(k)) // 2, _VECTOR)
+            largest = [(rows, columns, min(depth, half)) for rows, columns, depth in largest]
         kind = heuristics.ConvConfig if is_convolution else heuristics.GemmConfig
         fitted = dict.fromkeys(
             (_fitted(m, rows, 1), _fitted(n, columns, _VECTOR), _fitted(k, depth, 2))
