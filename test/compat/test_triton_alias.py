@@ -124,3 +124,9 @@ def kernel(x, N: gl.constexpr):
     (tmp_path / "job.py").write_text(program)
     output = child(*TEGULA, "run", "--as-triton", "job.py", status=1)
     assert output.startswith("loaded") and "kernel is written in Gluon" in output
+
+
+def test_aot_inductor(aliased_checks):
+    chosen = "-k", "not flex and not matmul"
+    variables = {"TEGULA_TARGET": "sim:sm_90", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    aliased_checks(sys.executable, "check_aot_inductor.py", *chosen, **variables)

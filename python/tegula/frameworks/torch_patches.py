@@ -174,12 +174,16 @@ def _read_before_writes(ir: Any) -> None:
     """Inductor may compute `y = x * x` after an operator that later writes `x`, and so from the new values.
 
     It asks for the old values' readers just after it has placed the operator. This asks before.
+    A model that AOTInductor builds for a GPU has no Python, so there a launch is lowered to a kernel instead.
     """
     original = ir.FallbackKernel.create.__func__
 
     @functools.wraps(original)
     def create(cls: type, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(kernel, ir.torch._ops.OpOverload) and kernel.name() in our_operators:
+            is_for_gpu = ir.V.graph.aot_mode and "cuda" in ir.V.graph.device_types and _has_alias()
+            if is_for_gpu and kernel.namespace == "tegula_graph":
+                return _ours("frameworks.torch.inductor.ahead_of_time").lower_launch(*args)
             for parameter, value in ir.library_utils.zip_schema(kernel._schema, args, kwargs):
                 for tensor in ir.pytree.tree_leaves(value) if parameter.alias_info else ():
                     if isinstance(tensor, ir.IRNode):

@@ -12,6 +12,7 @@ from tegula import compiler, settings
 from tegula.arguments import place
 from tegula.backends.interface import OPTION_NAMES, Options
 from tegula.compat.modules import VERSION as VERSION
+from tegula.compat.shims.cpp_launches import compile_for_cpp, inductors_tuner, is_launched_from_cpp
 from tegula.compiler.identity import compiler_digest, digest_of
 from tegula.errors import SettingError
 from tegula.targets import WARP_SIZE, parse_target
@@ -177,13 +178,14 @@ def compile(
         options |= {"debug": False, "assertions": True}
     if isinstance(src, compiler.ASTSource) and parse_target(target).is_gpu:
         src = _with_inductors_facts(src)
+        if is_launched_from_cpp(src):
+            return compile_for_cpp(src, target, options)
     return compiler.compile(src, target, options)
 
 
 def _with_inductors_facts(source: compiler.ASTSource) -> compiler.ASTSource:
     """What Inductor allocates for a kernel overlaps no other argument, so its stores need no barrier."""
-    # Inductor's decorator takes the kernel's name in its module.
-    tuner = source.fn.fn.__globals__.get(source.fn.__name__)
+    tuner = inductors_tuner(source)
     mutated = getattr(tuner, "mutated_arg_names", None)
     if mutated is None or getattr(tuner, "custom_kernel", False):  # A user's own names promise nothing.
         return source

@@ -90,6 +90,8 @@ class Analysis:
         self._has_grid_function = has_grid_function
         self.has_foreign_addresses = False
         """Whether the kernel may reach memory that is none of its arguments'."""
+        self.additions: list[dict[str, Any]] = []
+        """The keywords that the decorators add, for each way that compiles."""
         layouts = [(each.shape, each.stride(), each.dtype, each.device) for each in examples.tensors]
         self._hints = Values(*map_leaves(hint_of, [layouts, examples.integers, examples.floats]))
         self._watch()
@@ -132,12 +134,19 @@ class Analysis:
             written: list[Any] = []
             choices: list[dict[str, Any]] = []
             errors: list[TegulaError] = []
+            function, self.additions = self._layers[-1], []
             for complete in self._completions(self._layers, named, kwargs, written):
                 added = {
                     name: value for name, value in complete.items() if value is not kwargs.get(name, self)
                 }
                 try:
                     written += self._written(args, complete)
+                    self.additions.append(
+                        {
+                            name: specialize(x) if is_constant(function, name) else x
+                            for name, x in added.items()
+                        }
+                    )
                 except TegulaError as error:  # The tuner skips such a config.
                     errors.append(error)
                 if self._has_grid_function:

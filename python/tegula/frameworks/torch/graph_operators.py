@@ -33,7 +33,7 @@ ONE = _define_composite("one() -> Tensor", lambda: torch.ones((), dtype=torch.fl
 ANCHOR = _define_opaque("anchor(Tensor input) -> Tensor", make_anchor, lambda tensor: tensor.new_empty(0))
 
 
-def _with_integers_inverted(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+def with_integers_inverted(operands: tuple[Any, ...]) -> tuple[Any, ...]:
     """Inductor fails an assertion if an operand is a written tensor's size less one, like `len(x[1:])`."""
     *others, integers, floats = operands
     return *others, [-1 - each for each in integers], floats
@@ -51,7 +51,7 @@ def launch_operator(count: int, has_floats: bool, run: Callable[..., None]) -> A
     tags = [torch.Tag.cudagraph_unsafe] * has_floats  # A CUDA graph would replay the same floats.
 
     def run_opaque(*operands: Any) -> None:
-        run(*_with_integers_inverted(operands))
+        run(*with_integers_inverted(operands))
 
     opaque = _define_opaque(f"run_{suffix}{rest}", run_opaque, lambda *_: None, *tags)
     torch.fx.node.has_side_effect(opaque)  # A kernel that writes nothing may still print or assert.
@@ -61,6 +61,6 @@ def launch_operator(count: int, has_floats: bool, run: Callable[..., None]) -> A
         """As in eager mode, autograd sees new versions and no operation."""
         torch.autograd.graph.increment_version(operands[:count])
         with torch.no_grad():
-            opaque(key, *_with_integers_inverted(operands))
+            opaque(key, *with_integers_inverted(operands))
 
     return _define_composite(f"launch_{suffix}{rest}", run_behind_autograd)

@@ -53,6 +53,9 @@ class _Launch:
         args, kwargs = self.arguments.fill((tensors, values.integers, values.floats))
         self.kernel[self._grid(values)](*args, **kwargs)
 
+    def grid_for(self, arguments: Mapping[str, Any], values: Values) -> Any:
+        return grid(arguments) if callable(grid := self._grid(values)) else grid
+
     def _grid(self, values: Values) -> Any:
         if len(self.grids) == 1 and not self.grids[0][0]:
             return fill(self.grids[0][1], values)
@@ -196,13 +199,18 @@ class TracedLaunch:
         return key
 
 
-def _run(key: str, *operands: Any) -> None:
-    *written, read, anchors, integers, floats = operands
+def find_launch(key: str) -> _Launch:
     if (launch := _launches.get(key)) is None:
         raise LaunchError(
             f"this graph launches {key}, which this process has not traced. To save a program and load it "
             "elsewhere, launch its kernels in a tegula.frameworks.torch.custom_op"
         )
+    return launch
+
+
+def _run(key: str, *operands: Any) -> None:
+    *written, read, anchors, integers, floats = operands
+    launch = find_launch(key)
     values = Values((), integers, floats and [each.item() for each in floats])
     with protect(read, written, _refuse_write):
         if (tensors := launch.memory.in_place(written + read, values)) is not None:

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from tegula import ir
 from tegula.analysis.address.axes import AxisAnalysis
 from tegula.backends.gpu.layouts.linear import padded_size
-from tegula.backends.gpu.marks import TESTS
+from tegula.backends.gpu.marks import NO_PASSED_MAPS, TESTS
 from tegula.backends.gpu.passes.async_copies import (
     block_buffer_type,
     make_mbarriers,
@@ -73,6 +73,9 @@ def _host_value(value: ir.Value) -> HostValue | None:
 
 def host_operands(view: ir.MakeViewOp) -> list[HostValue] | None:
     """The base, sizes and strides of a `tile.make_view`, if the launcher can work them out."""
+    *_, module = view.ancestors()
+    if NO_PASSED_MAPS in module.attributes:
+        return None
     known = [found for value in view.operands if (found := _host_value(value)) is not None]
     return known if len(known) == len(view.operands) else None
 
