@@ -12,7 +12,7 @@ SANITIZED_TESTS ?= test/arguments test/cuda test/dialects test/passes test/sim \
 # Without those of the front end alone.
 ARM_TESTS ?= $(filter-out %_pool.py,$(wildcard test/backends/cpu/test_*.py)) test/language \
 	$(patsubst %,--ignore=test/language/test_%.py,compile_time_values mistakes source_forms syntax triton_parity)
-LIBRARIES ?= $(patsubst test/compat/libraries/check_%.py,%,$(wildcard test/compat/libraries/check_*.py))
+LIBRARIES ?= $(patsubst test/compat/libraries/check_%.py,%,$(wildcard test/compat/libraries/check_*.py)) inductor
 LIBRARY_TARGETS ?= cpu sim:sm_90
 LIBRARY_HOME := $(abspath build-libraries)
 export PATH := $(BIN):$(PATH)
@@ -72,11 +72,12 @@ $(LIBRARY_HOME)/.installed: pyproject.toml | setup
 
 # Runs other people's Triton libraries through the alias, each in a process of its own.
 test-libraries: build $(LIBRARY_HOME)/.installed
-	set -e; for target in $(LIBRARY_TARGETS); do for library in $(LIBRARIES); do \
+	set -e; for target in $(LIBRARY_TARGETS); do for library in $(filter-out inductor,$(LIBRARIES)); do \
 		echo "$$library on $$target"; \
 		TEGULA_TARGET=$$target PYTHONPATH=test:$(LIBRARY_HOME)/packages:$$PYTHONPATH pytest -q --as-triton --noconftest \
 			-p compat.libraries.plugin -p no:logging test/compat/libraries/check_$$library.py $(LIBRARY_OPTIONS); \
 	done; done
+	$(if $(filter inductor,$(LIBRARIES)),LIBRARY_TARGETS='$(LIBRARY_TARGETS)' pytest -q test/compat/slow_inductor.py)
 
 bench: build
 	python -m bench
