@@ -145,7 +145,7 @@ def read_sass(sass: str, source: str) -> Program:
             if found[2] == "NOP" or start == len(instructions):
                 continue
             instructions.append(Instruction(found[1] or "", found[2], found[3], line))
-            if target and start is None and found[1]:
+            if target and start is None:
                 jumps[len(instructions)] = target[0]
             # A jump back from a block that was moved out of the way has no condition.
             if start is not None and (found[1] or "P" in found[3] or not _has_ended(instructions[start:-1])):
@@ -164,9 +164,11 @@ def read_sass(sass: str, source: str) -> Program:
 
 def _is_rare(instructions: Code, skipped: range, source: str) -> bool:
     """A scaled dot branches away from the tensor cores for scales that would overflow them."""
-    line, code = instructions[skipped.start - 1].line, instructions[skipped.start : skipped.stop]
-    is_scaled_dot = line > 0 and any("dot_scaled(" in text for text in source.splitlines()[line - 1 : line])
-    return is_scaled_dot and not any(each.tensor_shape for each in code)
+    code = instructions[skipped.start : skipped.stop]
+    lines = {number for number, text in enumerate(source.splitlines(), 1) if "dot_scaled(" in text}
+    is_scaled_dot = 2 * sum(each.line in lines for each in code) > len(code)
+    tests_or_multiplies = any(each.name in ("BAR", "DMUL") for each in code)
+    return is_scaled_dot and tests_or_multiplies and not any(each.tensor_shape for each in code)
 
 
 def read_ptx(ptx: str, source: str) -> Program:

@@ -25,4 +25,6 @@ PROBLEMS: dict[str, Callable[[np.random.Generator, bool], Problem]] = {
     "fused_moe": experts.fused_moe,
     **{f"fp8_block_{rows}": partial(scaled.fp8_block, rows=rows) for rows in (16, 64)},
     "mxfp8": scaled.mxfp8,
+    **{f"mxfp4_{rows}": partial(scaled.w4_scaled, rows=rows, name="mxfp4") for rows in (16, 128)},
+    "nvfp4_16": partial(scaled.w4_scaled, rows=16, name="nvfp4"),
 }

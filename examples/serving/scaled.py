@@ -1,10 +1,11 @@
-"""Products of fp8 matrices that have a scale for each block. The right one is stored as (N, K)."""
+"""Products of matrices that have a scale for each block. The right one is stored as (N, K)."""
 
 import numpy as np
 
 import tegula
 import tegula.language as tl
 
+from ..scaled_matmul import quantise
 from .problem import BF16, FP8, Problem, exact, normal, unwritten
 
 
@@ -56,6 +57,27 @@ def mxfp8_kernel(
     tl.store(c_ptr + rows[:, None] * N + cols[None, :], acc.to(c_ptr.dtype.element_ty))
 
 
+@tegula.jit
+def w4_scaled_kernel(
+    a_ptr, b_ptr, c_ptr, b_scales, M, N, K, stride_b, stride_bs,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """bf16 activations, and e2m1 weights with a scale for each `GROUP` along K."""
+    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    cols = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    a_ptrs = a_ptr + rows[:, None] * K + tl.arange(0, BLOCK_K)[None, :]
+    b_ptrs = b_ptr + cols[None, :] * stride_b + tl.arange(0, BLOCK_K // 2)[:, None]
+    scale_ptrs = b_scales + cols[:, None] * stride_bs + tl.arange(0, BLOCK_K // GROUP)[None, :]
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for _ in range(0, K, BLOCK_K):
+        a = tl.load(a_ptrs, rows[:, None] < M, 0.0)
+        acc = tl.dot_scaled(a, None, "bf16", tl.load(b_ptrs), tl.load(scale_ptrs), "e2m1", acc)
+        a_ptrs += BLOCK_K
+        b_ptrs += BLOCK_K // 2
+        scale_ptrs += BLOCK_K // GROUP
+    tl.store(c_ptr + rows[:, None] * N + cols[None, :], acc, rows[:, None] < M)
+
+
 def fp8_block(rng: np.random.Generator, large: bool, rows: int) -> Problem:
     m, n, k = (rows if rows <= 16 else 2048, 16384, 4096) if large else (80, 256, 512)
     a, b = normal(rng, FP8, m, k), normal(rng, FP8, n, k)
@@ -84,6 +106,28 @@ def mxfp8(rng: np.random.Generator, large: bool) -> Problem:
         (a, b, unwritten(BF16, m, n), a_scales, b_scales, m, n, k),
         {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 128, "num_warps": 8},
         {"c_ptr": left @ right.T},
+        tolerance=5e-3,
+        flops=2 * m * n * k,
+    )
+
+
+def w4_scaled(rng: np.random.Generator, large: bool, rows: int, name: str) -> Problem:
+    """`name` is "mxfp4" or "nvfp4"."""
+    m, n, k = (rows if rows <= 16 else 2048, 16384, 4096) if large else (rows + 3, 256, 512)
+    a, b = normal(rng, BF16, m, k), quantise(normal(rng, np.float32, n, k), name)
+    groups = b.scales.shape[1]
+    return Problem(
+        w4_scaled_kernel,
+        (tegula.cdiv(m, rows), n // 128),
+        (a, b.values, unwritten(BF16, m, n), b.scales, m, n, k, k // 2, groups),
+        {
+            "GROUP": k // groups,
+            "BLOCK_M": rows,
+            "BLOCK_N": 128,
+            "BLOCK_K": 128,
+            "num_warps": 4 if rows <= 16 else 8,
+        },
+        {"c_ptr": exact(a) @ b.exact().T},
         tolerance=5e-3,
         flops=2 * m * n * k,
     )

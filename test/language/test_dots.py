@@ -6,6 +6,7 @@ import pytest
 
 import tegula
 import tegula.language as tl
+from examples import scaled_matmul
 from kernel_tools import NUMPY_TYPES, cells, check, kernel_of, sample
 
 
@@ -179,7 +180,10 @@ def test_scales_over_their_whole_range(target, rng, format, name):
         (a, crossed[0], b, crossed[1]),
         (a, np.zeros((32, 2), np.uint8), b, np.full((32, 2), 254, np.uint8)),
         (a * (np.arange(64) < 32).astype(a.dtype), padded, b, padded[:, :1].repeat(2, 1)),
-        *((a, sx, b, 254 - sx) for sx in [np.full((32, 2), byte, np.uint8) for byte in (36, 51, 203, 219)]),
+        *(
+            (a, sx, b, 254 - sx)
+            for sx in [np.full((32, 2), byte, np.uint8) for byte in (2, 3, 7, 8, 24, 25, 36, 219, 239, 240)]
+        ),
         (a, rng.integers(0, 255, (32, 2), np.uint8), b, rng.integers(0, 255, (32, 2), np.uint8)),
     ]:
         expected = {f"tl.dot_scaled(a, sa, {format!r}, b, sb, {format!r})": exact_dot_scaled(x, sx, y.T, sy)}
@@ -231,6 +235,44 @@ def test_bfloat16_dots_keep_denormals(target, rng, m, n, k):
         product = (a.astype(float) @ b.astype(float) + c).astype(np.float32)
         assert product.any()
         check({"tl.dot(a, b, c)": product, "tl.dot(b.T, a.T, c.T)": product.T}, {"a": a, "b": b, "c": c})
+
+
+@pytest.mark.parametrize("other", ["bfloat16", "float16"])
+def test_e2m1_weights_with_every_scale(target, rng, other):
+    """A tile's scales are those that the fast path just takes, or just does not."""
+    codes, name = rng.integers(0, 16, (16, 64), np.uint8), {"bfloat16": "bf16", "float16": "fp16"}[other]
+    weights, unit = codes.view(ml_dtypes.float4_e2m1fn), np.full((16, 1), 127, np.uint8)
+    x = (rng.integers(-1, 2, (16, 64)) * 2.0**-12).astype(NUMPY_TYPES[other])
+    for byte in (0, 1, 103, 104, 140, 141, 252, 253, 254, 255):
+        scales = np.full((16, 2), min(byte, 127), np.uint8)
+        scales[5] = byte
+        expected = {
+            f"tl.dot_scaled(x, None, {name!r}, w.T, s, 'e2m1')": exact_dot_scaled(x, unit, weights.T, scales)
+        }
+        check(expected, {"x": x, "w": packed(codes, 1), "s": scales}, rtol=0, atol=1e-42)
+
+
+def test_the_sign_of_a_scale_counts_except_in_nvfp4(target, rng):
+    codes = rng.integers(0, 16, (2, 128, 64), np.uint8)
+    a, b = codes[0].view(ml_dtypes.float4_e2m1fn), codes[1, :16].view(ml_dtypes.float4_e2m1fn)
+    sa, sb = (rng.choice([-2, -0.5, 1], (rows, 4)).astype(ml_dtypes.float8_e4m3fn) for rows in (128, 16))
+    expected = {
+        "tl.dot_scaled(a, sa, 'e2m1', b.T, sb, 'e2m1')": exact_dot_scaled(a, abs(sa), b.T, abs(sb)),
+        "tl.dot_scaled(a, sa, 'e2m1', wide.T, sb, 'e4m3')": exact_dot_scaled(a, sa, b.T, sb),
+    }
+    wide = b.astype(np.float32).astype(ml_dtypes.float8_e4m3fn)
+    check(
+        expected, {"a": packed(codes[0], 1), "b": packed(codes[1, :16], 1), "wide": wide, "sa": sa, "sb": sb}
+    )
+
+
+@pytest.mark.parametrize(("name", "swizzle"), [("mxfp8", False), ("mxfp4", True), ("nvfp4", True)])
+@pytest.mark.slow
+def test_the_scaled_matmul_example(target, rng, name, swizzle):
+    a, b = (scaled_matmul.quantise(rng.standard_normal((rows, 256)), name) for rows in (136, 48))
+    out, block = np.zeros((136, 48), np.float16), (128, 128 if swizzle else 64, 128)
+    scaled_matmul.matmul(a, b, out, 1, block, swizzle, num_warps=8, num_stages=2)
+    np.testing.assert_allclose(out, scaled_matmul.reference(a, b), rtol=1e-3, atol=1e-3)
 
 
 def test_a_loop_of_scaled_dots_is_pipelined_on_tensor_cores(target, rng):

@@ -1,4 +1,4 @@
-// RUN: tegula opt -p expand-compounds
+// RUN: tegula opt -p expand-sorts,expand-scaled-dots
 
 // CHECK-LABEL: @sorts_in_a_loop
 // CHECK-NOT: tile.sort

@@ -45,6 +45,28 @@ Type pointeesOf(Type pointers) {
 
 Type maskFor(Type values) { return withElement(values, IntegerType::get(values.getContext(), 1)); }
 
+ParseResult parseRows(OpAsmParser &parser, ArrayRef<OpAsmParser::UnresolvedOperand> offsets,
+                      SmallVectorImpl<Type> &types) {
+  types.assign(offsets.size(), parser.getBuilder().getI32Type());
+  if (types.empty() || failed(parser.parseOptionalColon()))
+    return success();
+  return parser.parseType(types.front());
+}
+
+void printRows(OpAsmPrinter &printer, Operation *, OperandRange, TypeRange types) {
+  if (!types.empty() && isa<RankedTensorType>(types.front()))
+    printer << " : " << types.front();
+}
+
+LogicalResult verifyOffsets(Operation *op, TypeRange offsets, ArrayRef<int64_t> block) {
+  for (auto [axis, type] : llvm::enumerate(offsets)) {
+    auto rows = dyn_cast<RankedTensorType>(type);
+    if (rows && (axis || block.size() != 2 || rows.getShape() != block.take_front()))
+      return op->emitOpError("expects scalar offsets, or a first with an entry for each row");
+  }
+  return success();
+}
+
 using Effects = SmallVectorImpl<SideEffects::EffectInstance<MemoryEffects::Effect>>;
 
 void LoadOp::getEffects(Effects &effects) {

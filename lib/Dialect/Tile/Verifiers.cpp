@@ -33,7 +33,7 @@ LogicalResult expectOnePerAxis(Operation *op, StringRef role, size_t found, size
   return op->emitOpError() << "expects " << rank << " " << role << ", but has " << found;
 }
 
-LogicalResult verifyViewAccess(Operation *op, ViewType view, Value block, size_t offsets,
+LogicalResult verifyViewAccess(Operation *op, ViewType view, Value block, ValueRange offsets,
                                ArrayRef<int64_t> checked) {
   RankedTensorType expected = view.getBlock();
   if (getElementTypeOrSelf(block) != expected.getElementType())
@@ -42,7 +42,8 @@ LogicalResult verifyViewAccess(Operation *op, ViewType view, Value block, size_t
     if (failed(expectAxis(op, axis, expected.getRank())))
       return failure();
   return success(succeeded(expectShape(op, "a block", block, expected.getShape())) &&
-                 succeeded(expectOnePerAxis(op, "offsets", offsets, expected.getRank())));
+                 succeeded(expectOnePerAxis(op, "offsets", offsets.size(), expected.getRank())) &&
+                 succeeded(verifyOffsets(op, offsets.getTypes(), expected.getShape())));
 }
 
 /// A signed i1 would make true the lesser value, which nothing in the language means.
@@ -258,13 +259,11 @@ LogicalResult MakeViewOp::verify() {
 }
 
 LogicalResult ViewLoadOp::verify() {
-  return verifyViewAccess(*this, getView().getType(), getResult(), getOffsets().size(),
-                          getChecked());
+  return verifyViewAccess(*this, getView().getType(), getResult(), getOffsets(), getChecked());
 }
 
 LogicalResult ViewStoreOp::verify() {
-  return verifyViewAccess(*this, getView().getType(), getValue(), getOffsets().size(),
-                          getChecked());
+  return verifyViewAccess(*this, getView().getType(), getValue(), getOffsets(), getChecked());
 }
 
 LogicalResult DotOp::verify() {

@@ -7,6 +7,7 @@
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
+using tegula::tile::parseRows, tegula::tile::printRows;
 
 #include "tegula/Dialect/TileGPU/TileGPUOps.dialect-defs.inc"
 #define GET_ATTRDEF_CLASSES

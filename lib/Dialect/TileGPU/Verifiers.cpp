@@ -78,6 +78,30 @@ LogicalResult expectOffsetPerAxis(Operation *op, Value buffer, size_t offsets) {
   return op->emitOpError("expects one offset for each axis of the buffer");
 }
 
+template <typename Op> LogicalResult verifyBlock(Op op) {
+  if (failed(expectOffsetPerAxis(op, op.getBuffer(), op.getOffsets().size())))
+    return failure();
+  return tile::verifyOffsets(op, op.getOffsets().getTypes(), tileOf(op.getBuffer()).getShape());
+}
+
+template <typename Op> LogicalResult verifyScaledDot(Op op, int64_t parts = 1) {
+  RankedTensorType a = tileOf(op.getA()), b = tileOf(op.getB());
+  RankedTensorType left = tileOf(op.getAScale()), right = tileOf(op.getBScale());
+  ArrayRef<int64_t> result = tileOf(op->getOperand(2)).getShape();
+  int64_t rank = result.size();
+  auto depth = [](RankedTensorType operand, int64_t axis) {
+    return operand.getDimSize(axis) * (operand.getElementType().isInteger() ? 2 : 1);
+  };
+  if (rank < 2 || a.getRank() != rank || b.getRank() != rank || left.getRank() != rank ||
+      right.getRank() != rank || a.getShape().drop_back() != result.drop_back() ||
+      b.getShape().back() * parts != result.back() || depth(a, rank - 1) != depth(b, rank - 2))
+    return op.emitOpError("expects shapes [m, k], [k, n] and [m, n] after the same batch axes");
+  if (left.getElementType() != right.getElementType() ||
+      left.getShape().back() != right.getShape().back())
+    return op.emitOpError("expects scales of one type, and as many groups on both sides");
+  return success();
+}
+
 /// `b` holds one of `parts` of the columns.
 LogicalResult verifyDot(Operation *op, int64_t parts = 1) {
   RankedTensorType a = tileOf(op->getOperand(0)), b = tileOf(op->getOperand(1));
@@ -207,6 +231,22 @@ LogicalResult SqueezeOp::verify() {
   return expectSameTile(*this, squeezed(getSource()), squeezed(getResult()));
 }
 
+LogicalResult RearrangeOp::verify() {
+  RankedTensorType source = tileOf(getSource()), result = tileOf(getResult());
+  if (source.getNumElements() != result.getNumElements() ||
+      source.getElementType() != result.getElementType())
+    return emitOpError("expects as many elements of one type on both sides");
+  return success();
+}
+
+LogicalResult ReadLineOp::verify() {
+  RankedTensorType whole = tileOf(getBuffer());
+  Basis shape(whole.getShape());
+  if (!shape.empty())
+    shape.back() = 1;
+  return expectSameTile(*this, RankedTensorType::get(shape, whole.getElementType()), getType());
+}
+
 LogicalResult WriteOp::verify() {
   return expectSameTile(*this, tileOf(getBuffer()), tileOf(getValue()));
 }
@@ -274,30 +314,24 @@ LogicalResult CopyOp::verify() {
 }
 
 LogicalResult TensorMapOp::verify() {
-  if (!llvm::is_contained({16u, 32u, 64u, 128u}, getWidth()))
-    return emitOpError("expects a width of 16, 32, 64 or 128 bytes");
+  if (!llvm::is_contained({16u, 32u, 64u, 128u, 256u}, getWidth()))
+    return emitOpError("expects a width of 16, 32, 64, 128 or 256 bytes");
   return success();
 }
 
-LogicalResult TMALoadOp::verify() {
-  return expectOffsetPerAxis(*this, getBuffer(), getOffsets().size());
-}
+LogicalResult TMALoadOp::verify() { return verifyBlock(*this); }
 
-LogicalResult TMAStoreOp::verify() {
-  return expectOffsetPerAxis(*this, getBuffer(), getOffsets().size());
-}
+LogicalResult TMAStoreOp::verify() { return verifyBlock(*this); }
 
-LogicalResult SuitsTMAOp::verify() {
-  return expectOffsetPerAxis(*this, getBuffer(), getOffsets().size());
-}
+LogicalResult SuitsTMAOp::verify() { return verifyBlock(*this); }
 
-LogicalResult LoadBlockOp::verify() {
-  return expectOffsetPerAxis(*this, getBuffer(), getOffsets().size());
-}
+LogicalResult LoadBlockOp::verify() { return verifyBlock(*this); }
 
 LogicalResult FMAOp::verify() { return verifyDot(*this); }
 
 LogicalResult MMAOp::verify() { return verifyTensorCoreDot(*this); }
+
+LogicalResult ScaledMMAOp::verify() { return verifyScaledDot(*this); }
 
 LogicalResult WGMMAOp::verify() {
   if (getWarps().size() != 2 || getWarps().front() < 4)
@@ -312,5 +346,7 @@ LogicalResult TMemStoreOp::verify() {
 LogicalResult TMemLoadOp::verify() { return expectSameTile(*this, tileOf(getBuffer()), getType()); }
 
 LogicalResult TCMMAOp::verify() { return verifyDot(*this, getPaired() ? 2 : 1); }
+
+LogicalResult TCScaledMMAOp::verify() { return verifyScaledDot(*this, getPaired() ? 2 : 1); }
 
 } // namespace tegula::tilegpu

@@ -183,7 +183,7 @@ class DotOp(DotLike, Pure, name="tile.dot"):
 
 
 class Compound(Pure):
-    """`expand-compounds` writes it with other operations, for a back end that has nothing better."""
+    """`passes/expand_compounds` writes it with other operations, for a back end that has nothing better."""
 
 
 class DotScaledOp(DotLike, Compound, name="tile.dot_scaled"):
@@ -191,6 +191,10 @@ class DotScaledOp(DotLike, Compound, name="tile.dot_scaled"):
     """1 in e8m0."""
     a_scale, b_scale = Operand(3), Operand(4)
     a_packed_axis, b_packed_axis = Attribute[int | None](), Attribute[int | None]()
+
+    @property
+    def is_all_e2m1(self) -> bool:
+        return self.a_packed_axis is not None and self.b_packed_axis is not None
 
 
 class Sorting(AlongAxis, Compound):

@@ -14,6 +14,7 @@ from tegula.dialects.traits import (
     PointerAccess,
     Pure,
     Terminator,
+    Unary,
 )
 
 if TYPE_CHECKING:
@@ -56,6 +57,10 @@ class SqueezeOp(BufferView, name="tilegpu.squeeze"):
     source = Operand(0)
 
 
+class RearrangeOp(BufferView, name="tilegpu.rearrange"):
+    source = Operand(0)
+
+
 class SharedAccess(Operation):
     """It reads each buffer among its operands, and writes those that `written_buffers` names."""
 
@@ -75,6 +80,14 @@ class WriteOp(SharedAccess, name="tilegpu.write"):
 
 class ReadOp(SharedAccess, name="tilegpu.read"):
     buffer, origin = Operand(0), _Numbers()
+
+
+class ReadLineOp(SharedAccess, name="tilegpu.read_line"):
+    buffer, index = Operand(0), Operand(1)
+
+
+class AnyOutsideOp(SharedAccess, name="tilegpu.any_outside"):
+    buffer, low, high = Operand(0), Attribute[int](), Attribute[int]()
 
 
 class PartitionOp(ControlFlow, HoldsBody, name="tilegpu.partition"):
@@ -251,6 +264,13 @@ class TensorCoreDot(DotLike):
 class MMAOp(TensorCoreDot, Pure, name="tilegpu.mma"): ...
 
 
+class FromE2M1Op(Unary, name="tilegpu.from_e2m1"): ...
+
+
+class ScaledMMAOp(TensorCoreDot, Pure, name="tilegpu.scaled_mma"):
+    a_scale, b_scale = Operand(3), Operand(4)
+
+
 class WGMMAOp(TensorCoreDot, SharedAccess, name="tilegpu.wgmma"):
     is_async_proxy = True
 
@@ -290,6 +310,11 @@ class TCMMAOp(SharedAccess, name="tilegpu.tc_mma"):
     written_buffers, is_async_proxy = ("total",), True
     a, b, total, adds = Operand(0), Operand(1), Operand(2), Operand(3)
     paired = Attribute[bool](False)
+
+
+class TCScaledMMAOp(TCMMAOp, name="tilegpu.tc_scaled_mma"):
+    written_buffers = "total", "landing"
+    a_scale, b_scale, landing = Operand(4), Operand(5), Operand(6)
 
 
 class WaitMMAsOp(Operation, name="tilegpu.wait_mmas"):

@@ -165,8 +165,9 @@ def dot_scaled(
     """`acc + lhs @ rhs`, each operand times a scale per group along K.
 
     The formats are "e2m1" (two to a byte, low half first), "e4m3", "e5m2", "bf16" and "fp16". Scales
-    are e8m0 bytes or floats, of shapes `[M, groups]` and `[N, groups]`, or None. Tiles in which a
-    scaled value lies beyond 2**-100 or 2**100 are multiplied without tensor cores.
+    are e8m0 bytes or floats, of shapes `[M, groups]` and `[N, groups]`, or None. Where both operands
+    are e2m1, as in NVFP4, the sign of an e4m3 scale is ignored. Without hardware for the scales, a tile
+    with a NaN scale or with scaled values near the ends of fp32's range is multiplied without tensor cores.
     """
     lhs, rhs = to_numbers(lhs, "dot_scaled"), to_numbers(rhs, "dot_scaled")
     if min(len(lhs.shape), len(rhs.shape)) < 2:

@@ -176,7 +176,7 @@ advance.must_use_result = block_pointer.advance.must_use_result = "assign it, as
 
 def _descriptor_atomic(update: Callable[..., tensor]) -> Callable[[tensor_descriptor, Any, Any], None]:
     def apply(self: tensor_descriptor, offsets: Any, value: Any) -> None:
-        pointers, inside = self._block(offsets)
+        pointers, inside = self._block(self._offsets(offsets))
         update(pointers, broadcast_to(value, self.block_shape), inside, "relaxed")
 
     apply.__name__ = apply.__qualname__ = update.__name__
@@ -213,18 +213,28 @@ class tensor_descriptor(_View):
             inside &= (index >= 0) & (index < self.shape[axis])
         return pointers, inside
 
-    def _block(self, offsets: Any) -> tuple[tensor, tensor]:
-        starts = self._offsets(offsets)
-        return self._lanes([start + arange(0, n) for start, n in zip(starts, self.block_shape, strict=True)])
+    def _block(self, starts: _Scalars) -> tuple[tensor, tensor]:
+        """A start that is a tile names each row."""
+        pairs = zip(starts, self.block_shape, strict=True)
+        return self._lanes([start if start.shape else start + arange(0, n) for start, n in pairs])
 
-    def _rows(self, args: tuple[Any, ...]) -> tuple[tensor, tensor]:
+    def _load(self, starts: _Scalars) -> tensor:
+        padding = "nan" if self.pads_with_nan is True else "zero"
+        block = self._read(starts, list(range(len(starts))), padding, aligned=True)
+        if isinstance(self.pads_with_nan, tensor):
+            block = where(self._block(starts)[1], block, self._padding())
+        return self._rounded(block)
+
+    def _rows(self, args: tuple[Any, ...]) -> tuple[tensor_descriptor, tensor, tensor]:
+        """With a block that has all the rows."""
         if len(self.block_shape) != 2 or self.block_shape[0] != 1 or len(args) != 2:
             raise CompilationError(
                 "gather and scatter need a block of shape [1, N], a tile of rows and a column"
             )
         rows = cast(to_integers(args[0], "the rows"), int32)
         (column,) = _scalars(args[1], "columns", 1, int32)
-        return self._lanes([reshape(rows, rows.numel), column + arange(0, self.block_shape[1])])
+        rows = reshape(rows, rows.numel)
+        return dataclasses.replace(self, block_shape=(*rows.shape, self.block_shape[1])), rows, column
 
     def _padding(self) -> tensor | None:
         if self.pads_with_nan is False:
@@ -243,12 +253,7 @@ class tensor_descriptor(_View):
     @builtin
     def load(self, offsets: Any) -> tensor:
         """Reads the block at `offsets`. Lanes outside the array give the padding."""
-        axes = list(range(len(self.block_shape)))
-        padding = "nan" if self.pads_with_nan is True else "zero"
-        block = self._read(self._offsets(offsets), axes, padding, aligned=True)
-        if isinstance(self.pads_with_nan, tensor):
-            block = where(self._block(offsets)[1], block, self._padding())
-        return self._rounded(block)
+        return self._load(self._offsets(offsets))
 
     @builtin
     def store(self, offsets: Any, value: Any) -> None:
@@ -258,13 +263,14 @@ class tensor_descriptor(_View):
     @builtin
     def gather(self, *args: Any) -> tensor:
         """`gather(rows, column)` reads a block of shape `[1, N]` from each of `rows`."""
-        return self._rounded(memory.load(*self._rows(args), self._padding()))
+        tall, rows, column = self._rows(args)
+        return tall._load((rows, column))
 
     @builtin
     def scatter(self, value: Any, *args: Any) -> None:
         """`scatter(value, rows, column)` writes each row of `value` to one of `rows`."""
-        pointers, inside = self._rows(args)
-        memory.store(pointers, value, inside)
+        tall, rows, column = self._rows(args)
+        tall._write((rows, column), value, [0, 1], aligned=True)
 
     atomic_add = _descriptor_atomic(atomics.atomic_add)
     atomic_max = _descriptor_atomic(atomics.atomic_max)

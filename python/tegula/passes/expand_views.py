@@ -64,10 +64,12 @@ def _pointers_and_mask(
 
     pointers, mask, rank = base, None, len(block)
     for axis, (offset, size, stride) in enumerate(zip(access.offsets, view.sizes, strides, strict=True)):
-        steps = builder.op(ir.ArangeOp, type=ir.make_type("i32", block[axis : axis + 1]), start=0)
-        index = builder.op(ir.AddIOp, _spread(builder, offset, ir.shape_of(steps)), steps)
-        if mark:
-            ir.set_attribute(ir.made_by(index, ir.AddIOp), mark, True)
+        index = offset
+        if not ir.shape_of(offset):
+            steps = builder.op(ir.ArangeOp, type=ir.make_type("i32", block[axis : axis + 1]), start=0)
+            index = builder.op(ir.AddIOp, _spread(builder, offset, ir.shape_of(steps)), steps)
+            if mark:
+                ir.set_attribute(ir.made_by(index, ir.AddIOp), mark, True)
         wide = _along(builder, builder.op(ir.ExtSIOp, index, type=builder.like(index, "i64")), axis, rank)
         moved = builder.op(ir.MulIOp, wide, _spread(builder, stride, ir.shape_of(wide)))
         shape = (*block[: axis + 1], *[1] * (rank - axis - 1))

@@ -269,18 +269,25 @@ def Tile_MakeViewOp : Tile_Op<"make_view", [Pure, SameVariadicOperandSize]> {
 
 def Tile_ViewLoadOp : Tile_Op<"view_load", [Tile_Reads]> {
   let summary = "reads the block at `offsets`; along the `checked` axes, lanes outside the view give `padding`";
-  let arguments = (ins Tile_ViewType:$view, Variadic<I32>:$offsets, DenseI64ArrayAttr:$checked,
+  let description = "The first offset of a matrix may be a tile, which names each row. So it may in a store.";
+  let arguments = (ins Tile_ViewType:$view, Variadic<Tile_ValueOf<I32>>:$offsets, DenseI64ArrayAttr:$checked,
                        Tile_Keyword<["zero", "nan"]>:$padding);
   let results = (outs Tile_TileOf<[Tile_Number]>:$result);
-  let assemblyFormat = "$view `[` $offsets `]` attr-dict `:` qualified(type($view)) `->` type($result)";
+  let assemblyFormat = [{
+    $view `[` $offsets `` custom<Rows>(ref($offsets), type($offsets)) `]` attr-dict `:`
+    qualified(type($view)) `->` type($result)
+  }];
   let hasVerifier = 1;
 }
 
 def Tile_ViewStoreOp : Tile_Op<"view_store", [Tile_Writes]> {
   let summary = "writes the block at `offsets`; along the `checked` axes, lanes outside the view are dropped";
-  let arguments = (ins Tile_ViewType:$view, Tile_TileOf<[Tile_Number]>:$value, Variadic<I32>:$offsets,
+  let arguments = (ins Tile_ViewType:$view, Tile_TileOf<[Tile_Number]>:$value, Variadic<Tile_ValueOf<I32>>:$offsets,
                        DenseI64ArrayAttr:$checked);
-  let assemblyFormat = "$view `[` $offsets `]` `,` $value attr-dict `:` qualified(type($view)) `,` type($value)";
+  let assemblyFormat = [{
+    $view `[` $offsets `` custom<Rows>(ref($offsets), type($offsets)) `]` `,` $value attr-dict `:`
+    qualified(type($view)) `,` type($value)
+  }];
   let hasVerifier = 1;
 }
 
@@ -317,6 +324,8 @@ def Tile_DotScaledOp : Tile_Op<"dot_scaled", [Pure, AllTypesMatch<["accumulator"
 
     The scales are [M, groups] and [N, groups], and each count of groups divides K. A scale of i8 is
     e8m0: 2^(byte - 127), and NaN for 255. An operand with no scales has the constant 127.
+
+    Where both operands are e2m1, an e4m3 scale has no sign: its top bit is ignored.
 
     A value times its scale may lie outside the range of fp32. Each term is about as exact as fp32 is.
   }];

@@ -35,7 +35,7 @@ def TileGPU_LinearAttr : AttrDef<TileGPU_Dialect, "Linear"> {
 
 def TileGPU_SharedAttr : AttrDef<TileGPU_Dialect, "Shared"> {
   let mnemonic = "shared";
-  let summary = "which element lies at each offset of a buffer";
+  let summary = "which element lies at each offset of a buffer; a zero basis leaves gaps";
   let parameters = (ins "::mlir::ArrayAttr":$offsets);
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;
@@ -120,6 +120,14 @@ def TileGPU_SqueezeOp : TileGPU_Op<"squeeze", [Pure]> {
   let hasVerifier = 1;
 }
 
+def TileGPU_RearrangeOp : TileGPU_Op<"rearrange", [Pure]> {
+  let summary = "the same memory, as the tile that some reshapes and permutations make of it";
+  let arguments = (ins TileGPU_BufferType:$source);
+  let results = (outs TileGPU_BufferType:$result);
+  let assemblyFormat = "$source attr-dict `:` qualified(type($source)) `->` qualified(type($result))";
+  let hasVerifier = 1;
+}
+
 def TileGPU_WriteOp : TileGPU_Op<"write", [TileGPU_Ordered]> {
   let summary = "fills a buffer from registers";
   let arguments = (ins TileGPU_BufferType:$buffer, TileGPU_Numbers:$value);
@@ -133,6 +141,22 @@ def TileGPU_ReadOp : TileGPU_Op<"read", [TileGPU_Reads]> {
   let results = (outs TileGPU_Numbers:$result);
   let assemblyFormat = "$buffer $origin attr-dict `:` qualified(type($buffer)) `->` type($result)";
   let hasVerifier = 1;
+}
+
+def TileGPU_ReadLineOp : TileGPU_Op<"read_line", [TileGPU_Reads]> {
+  let summary = "the elements of a buffer that lie at `index` along its last axis, which keeps a size of 1";
+  let arguments = (ins TileGPU_BufferType:$buffer, I32:$index);
+  let results = (outs TileGPU_Numbers:$result);
+  let assemblyFormat = "$buffer `[` $index `]` attr-dict `:` qualified(type($buffer)) `->` type($result)";
+  let hasVerifier = 1;
+}
+
+def TileGPU_AnyOutsideOp : TileGPU_Op<"any_outside", [TileGPU_Reads]> {
+  let summary = "whether a byte of a buffer is below `low` or above `high`; each warp looks at all of them";
+  let arguments = (ins TileGPU_BufferType:$buffer, ConfinedAttr<I64Attr, [IntMinValue<0>, IntMaxValue<128>]>:$low,
+                       ConfinedAttr<I64Attr, [IntMinValue<127>, IntMaxValue<255>]>:$high);
+  let results = (outs I1:$result);
+  let assemblyFormat = "$buffer `,` $low `,` $high attr-dict `:` qualified(type($buffer))";
 }
 
 //===-- Who runs an op --------------------------------------------------------------------------===//
@@ -316,17 +340,20 @@ def TileGPU_TensorMapOp : TileGPU_Op<"tensor_map", [TileGPU_Ordered]> {
 def TileGPU_TMALoadOp : TileGPU_Op<"tma_load", [TileGPU_Ordered]> {
   let summary = "if `enabled`, starts to fill a buffer, and arrives on `mbarrier` when it is full";
   let arguments = (ins I64:$map, TileGPU_BufferType:$buffer, TileGPU_BufferType:$mbarrier, I1:$enabled,
-                       Variadic<I32>:$offsets);
+                       Variadic<Tile_ValueOf<I32>>:$offsets);
   let assemblyFormat = [{
-    $map `[` $offsets `]` `if` $enabled `to` $buffer `,` $mbarrier attr-dict `:`
-    qualified(type($buffer)) `,` qualified(type($mbarrier))
+    $map `[` $offsets `` custom<Rows>(ref($offsets), type($offsets)) `]` `if` $enabled
+    `to` $buffer `,` $mbarrier attr-dict `:` qualified(type($buffer)) `,` qualified(type($mbarrier))
   }];
   let hasVerifier = 1;
 }
 
 class TileGPU_BlockOp<string mnemonic, Trait effects> : TileGPU_Op<mnemonic, [effects]> {
-  let arguments = (ins I64:$map, TileGPU_BufferType:$buffer, Variadic<I32>:$offsets);
-  let assemblyFormat = "$map `[` $offsets `]` `,` $buffer attr-dict `:` qualified(type($buffer))";
+  let arguments = (ins I64:$map, TileGPU_BufferType:$buffer, Variadic<Tile_ValueOf<I32>>:$offsets);
+  let assemblyFormat = [{
+    $map `[` $offsets `` custom<Rows>(ref($offsets), type($offsets)) `]` `,` $buffer attr-dict `:`
+    qualified(type($buffer))
+  }];
   let hasVerifier = 1;
 }
 
@@ -399,6 +426,25 @@ def TileGPU_MMAOp : TileGPU_DotOp<"mma", Pure, TileGPU_Numbers, TileGPU_Numbers,
   let summary = "accumulator + a @ b by `mma.sync`, with this many warps along each axis of the result";
 }
 
+def TileGPU_FromE2M1Op : TileGPU_Op<"from_e2m1", [Pure, SameOperandsAndResultShape]> {
+  let summary = "the number whose e2m1 code is the low half of each byte";
+  let arguments = (ins Tile_TileOf<[I8]>:$source);
+  let results = (outs Tile_TileOf<[F16, BF16]>:$result);
+  let assemblyFormat = "$source attr-dict `:` type($source) `->` type($result)";
+}
+
+def TileGPU_ScaledMMAOp : TileGPU_Op<"scaled_mma", [Pure, AllTypesMatch<["accumulator", "result"]>]> {
+  let summary = "a `tile.dot_scaled` by `mma.sync`; an operand of i8 is packed along K";
+  let arguments = (ins TileGPU_Numbers:$a, TileGPU_Numbers:$b, Tile_TileOf<[F32]>:$accumulator,
+                       TileGPU_Numbers:$a_scale, TileGPU_Numbers:$b_scale, DenseI64ArrayAttr:$warps);
+  let results = (outs Tile_TileOf<[F32]>:$result);
+  let assemblyFormat = [{
+    $a `by` $a_scale `,` $b `by` $b_scale `,` $accumulator attr-dict `:`
+    type($a) `by` type($a_scale) `,` type($b) `by` type($b_scale) `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
 def TileGPU_WGMMAOp : TileGPU_DotOp<"wgmma", TileGPU_Ordered, AnyTypeOf<[TileGPU_Numbers, TileGPU_BufferType]>,
                                         TileGPU_BufferType, (ins DenseI64ArrayAttr:$warps)> {
   let summary = "starts accumulator + a @ b as one group; only `wgmma` and `wait_dots` may take the result";
@@ -453,6 +499,19 @@ def TileGPU_TCMMAOp : TileGPU_Op<"tc_mma", [TileGPU_Ordered]> {
                        UnitAttr:$paired);
   let assemblyFormat = [{
     operands attr-dict `:` qualified(type($a)) `,` qualified(type($b)) `->` qualified(type($total))
+  }];
+  let hasVerifier = 1;
+}
+
+def TileGPU_TCScaledMMAOp : TileGPU_Op<"tc_scaled_mma", [TileGPU_Ordered]> {
+  let summary = "a `tc_mma` with scales, which it first copies to `landing`; an operand of i8 is packed along K";
+  let arguments = (ins TileGPU_BufferType:$a, TileGPU_BufferType:$b, TileGPU_TMemType:$total, I1:$adds,
+                       TileGPU_BufferType:$a_scale, TileGPU_BufferType:$b_scale, TileGPU_TMemType:$landing,
+                       UnitAttr:$paired);
+  let assemblyFormat = [{
+    $a `by` $a_scale `,` $b `by` $b_scale `,` $total `,` $adds `via` $landing attr-dict `:`
+    qualified(type($a)) `by` qualified(type($a_scale)) `,` qualified(type($b)) `by` qualified(type($b_scale))
+    `via` qualified(type($landing)) `->` qualified(type($total))
   }];
   let hasVerifier = 1;
 }

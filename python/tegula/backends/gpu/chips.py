@@ -92,7 +92,7 @@ class Chip(abc.ABC):
 
     @abc.abstractmethod
     def dot_layouts(self, op: ir.TensorCoreDot) -> list[RegisterLayout]:
-        """Those of the operands that are in registers. The last is the accumulator's and the result's."""
+        """Those of the operands that are in registers. The result has the accumulator's."""
 
 
 class GpuBackend(Backend):

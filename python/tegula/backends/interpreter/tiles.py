@@ -74,8 +74,10 @@ def _scaled(x: Any, scales: Any, packed_axis: int | None, k_axis: int) -> Any:
 
 def _dot_scaled(op: ir.DotScaledOp) -> Callable[..., Any]:
     a_axis, b_axis = op.a_packed_axis, op.b_packed_axis
+    signless = [op.is_all_e2m1 and ir.element_of(each) == "f8E4M3FN" for each in (op.a_scale, op.b_scale)]
 
-    def multiply(a: Any, b: Any, start: Any, a_scale: Any, b_scale: Any) -> Any:
+    def multiply(a: Any, b: Any, start: Any, *scales: Any) -> Any:
+        a_scale, b_scale = (np.abs(x) if drops else x for x, drops in zip(scales, signless, strict=True))
         return (start + _scaled(a, a_scale, a_axis, -1) @ _scaled(b, b_scale, b_axis, -2)).astype(np.float32)
 
     return multiply

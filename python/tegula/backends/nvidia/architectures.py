@@ -40,6 +40,20 @@ class Architecture(NamedTuple):
         return self.sm in (100, 103, 110)
 
     @property
+    def has_scaled_mma(self) -> bool:
+        """`mma.sync` with a scale for each block."""
+        return self.sm in (120, 121)
+
+    @property
+    def gathers_rows(self) -> bool:
+        """By TMA, four at a time (PTX ISA, "cp.async.bulk.tensor")."""
+        return self.sm >= 100
+
+    @property
+    def scatters_rows(self) -> bool:
+        return self.has_tcgen05
+
+    @property
     def has_tma(self) -> bool:
         return self.sm >= 90
 

@@ -96,6 +96,8 @@ class NvidiaChip(Chip):
         return swizzled(shape, size, axis)
 
     def dot_layouts(self, op: ir.TensorCoreDot) -> list[RegisterLayout]:
+        if isinstance(op, ir.ScaledMMAOp):
+            return _scaled_layouts(op)
         word = 2 if PAIRED in op.attributes else max(1, 4 // ir.size_of(ir.element_of(op.a)))
         adjacent, a, b = ADJACENT_ROWS in op.attributes, ir.shape_of(op.a), ir.shape_of(op.b)
         return [
@@ -103,6 +105,19 @@ class NvidiaChip(Chip):
             *([fragments.operand_b(b, word, op.warps)] if b else []),
             fragments.accumulator(ir.shape_of(op.result), op.warps, isinstance(op, ir.WGMMAOp), adjacent),
         ]
+
+
+def _scaled_layouts(op: ir.ScaledMMAOp) -> list[RegisterLayout]:
+    """Beside fp8, two bytes of e2m1 are spread over a word."""
+    a, b = (ir.is_fp8(ir.element_of(each)) for each in (op.a, op.b))
+    result = fragments.accumulator(ir.shape_of(op.result), op.warps, False)
+    return [
+        fragments.operand_a(ir.shape_of(op.a), 2 if b and not a else 4, op.warps),
+        fragments.operand_b(ir.shape_of(op.b), 2 if a and not b else 4, op.warps),
+        result,
+        fragments.block_scales(ir.shape_of(op.a_scale), result, -2),
+        fragments.block_scales(ir.shape_of(op.b_scale), result, -1),
+    ]
 
 
 def architecture_of(op: ir.Operation) -> Architecture:

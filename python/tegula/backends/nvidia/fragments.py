@@ -91,3 +91,20 @@ def tensor_memory(shape: Shape, size: int, num_warps: int) -> RegisterLayout:
     threads += reversed(columns[log2(MMA_K_BYTES // size) :])
     count = 5 + log2(num_warps)
     return RegisterLayout(shape, (*threads, *[0] * count)[:count], 5)
+
+
+@functools.lru_cache(maxsize=256)
+def block_scales(shape: Shape, result: RegisterLayout, axis: int) -> RegisterLayout:
+    """For the rows or the columns of a result (PTX ISA, "Block Scaling"). A thread holds all groups of one.
+
+    An instruction takes its scales from two lanes of each four, or from one. The others hold those of others.
+    """
+    where, own = result.positions, positions(shape)
+
+    def moved(basis: int) -> int:
+        *batch, row, column = where.coordinates(basis)
+        return own.of([*batch, row if axis == _ROW else column, 0])
+
+    later = [bit for bit in where.bits(axis)[3:] if bit & result.register_mask]
+    lanes = (*later, 0, 0)[:2] + tuple(where.step(axis, distance) for distance in (1, 2, 4))
+    return RegisterLayout(shape, tuple(map(moved, (*lanes, *result.warps))), len(lanes))

@@ -32,6 +32,11 @@ def expand_scaled_dots(module: ir.Module) -> None:
     expand_with(module, {op: _EXPANSIONS[type(op)] for op in ir.find(ir.module_op(module), ir.DotScaledOp)})
 
 
+def expand_sorts(module: ir.Module) -> None:
+    """For one that takes scaled dots in its own way."""
+    expand_with(module, {op: _EXPANSIONS[type(op)] for op in ir.find(ir.module_op(module), ir.Sorting)})
+
+
 def expand_with(module: ir.Module, expansions: Mapping[Any, Callable[..., tensor]]) -> None:
     """Replaces each operation with what a function in `tl` makes of it."""
     if not expansions:

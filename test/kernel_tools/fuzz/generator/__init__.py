@@ -6,7 +6,16 @@ Most are small, and concentrate on one or two features: a compile costs about as
 import functools
 import random
 
-from kernel_tools.fuzz.generator import atomics, dot_flows, dots, handovers, pointers, updates, views
+from kernel_tools.fuzz.generator import (
+    atomics,
+    dot_flows,
+    dots,
+    handovers,
+    pointers,
+    scaled_dots,
+    updates,
+    views,
+)
 from kernel_tools.fuzz.generator.statements import Statements
 from kernel_tools.fuzz.generator.tuning import tune
 from kernel_tools.fuzz.program import Program, Storage
@@ -42,8 +51,9 @@ FEATURES = {
     "lock": (2, handovers.lock),
     "in place": (0, updates.in_place),
     "dot flow": (0, dot_flows.flow),
+    "scaled dot loop": (0, scaled_dots.scaled_loop),
 }
-DOT_FLOW_SHARE, SPECIALIZED_SHARE = 0.05, 0.4
+DOT_FLOW_SHARE, SCALED_DOT_SHARE, SPECIALIZED_SHARE = 0.05, 0.03, 0.4
 IN_PLACE_SHARE = 0.1
 """It has dice of its own, and comes last, so that the seeds without it keep their programs."""
 _NESTABLE = ["private atomic", "shared atomic", "view load", "view store"]
@@ -87,4 +97,5 @@ def generate(seed, tuned_share=0.06, only=None):
     """With `only`, the program has that feature alone."""
     dice = random.Random(f"in place {seed}")
     is_in_place, is_flow = dice.random() < IN_PLACE_SHARE, dice.random() < DOT_FLOW_SHARE
-    return Generator(seed).program(tuned_share, is_in_place, only or ("dot flow" if is_flow else None))
+    alone = "dot flow" if is_flow else "scaled dot loop" if dice.random() < SCALED_DOT_SHARE else None
+    return Generator(seed).program(tuned_share, is_in_place, only or alone)

@@ -48,3 +48,10 @@ def fma_result(shape: Shape, partition: Partition) -> RegisterLayout:
         columns[: min(wide, 3)] + rows[:2] + batch + columns[min(wide, 3) : wide] + rows[2:] + columns[wide:]
     )
     return partition.spread(shape, order)
+
+
+def row_numbers(shape: Shape, partition: Partition) -> RegisterLayout:
+    """A copy takes four. The lanes of a warp start their copies one by one, so warps share them out first."""
+    bits, count = positions(shape).bits(0)[2:], log2(partition.num_warps)
+    lanes = (*bits[count:], *[0] * partition.chip.lane_bits)[: partition.chip.lane_bits]
+    return partition.spread(shape, [*lanes, *bits[:count]])

@@ -57,7 +57,7 @@ def contents_of(buffer: ir.Value) -> tuple[str, SharedLayout]:
 def bytes_of(buffer: ir.Value) -> int:
     """Of one slot."""
     element, layout = contents_of(buffer)
-    return ir.size_of(element) << len(layout.offsets)
+    return ir.size_of(element) << layout.offset_bits
 
 
 def tmem_type(tile: ir.Value) -> str:

@@ -165,17 +165,28 @@ class SharedLayout:
     shape: Shape
     offsets: tuple[int, ...]
     """The offset, in elements, that each bit of a position contributes."""
+    gaps: int = 0
+    """The bits of an offset that lead to no element."""
 
     @staticmethod
     def of(shape: Shape, bases: Sequence[int]) -> SharedLayout:
         """From the position that each bit of an offset leads to."""
         inverse = LinearMap({OFFSET: tuple(bases)}, {POSITION: log2(positions(shape).count)}).invert()
-        return SharedLayout(shape, inverse.bases(POSITION, OFFSET))
+        gaps = sum(1 << bit for bit, basis in enumerate(bases) if not basis)
+        return SharedLayout(shape, inverse.bases(POSITION, OFFSET), gaps)
+
+    @property
+    def offset_bits(self) -> int:
+        return len(self.offsets) + self.gaps.bit_count()
 
     @property
     def map(self) -> LinearMap:
         """From offset to position."""
-        return LinearMap({POSITION: self.offsets}, {OFFSET: len(self.offsets)}).invert()
+        back = LinearMap(
+            {POSITION: (*self.offsets, *bits_of(self.gaps))}, {OFFSET: self.offset_bits}
+        ).invert()
+        bases = tuple(basis % (1 << len(self.offsets)) for basis in back.inputs[OFFSET])
+        return LinearMap({OFFSET: bases}, {POSITION: len(self.offsets)})
 
     @property
     def inner_axis(self) -> int:
@@ -196,5 +207,7 @@ class SharedLayout:
         *batch, rows, columns = self.shape
         low, both = log2(padded_size(columns)), log2(padded_size(columns) * padded_size(rows))
         return SharedLayout(
-            (*batch, columns, rows), self.offsets[low:both] + self.offsets[:low] + self.offsets[both:]
+            (*batch, columns, rows),
+            self.offsets[low:both] + self.offsets[:low] + self.offsets[both:],
+            self.gaps,
         )

@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 
 from tegula import ir
 from tegula.backends.gpu.configuration import blocks_of, chip_of
+from tegula.backends.gpu.layouts.algebra import bits_of
 from tegula.backends.gpu.layouts.encoding import buffer_type, contents_of
-from tegula.backends.gpu.layouts.linear import SharedLayout
-from tegula.backends.gpu.marks import CONTIGUITY, MULTICAST, REPLICATED, TESTS, VECTOR
+from tegula.backends.gpu.layouts.linear import SharedLayout, positions
+from tegula.backends.gpu.marks import BY_ROWS, CONTIGUITY, MULTICAST, REPLICATED, TESTS, UNSWIZZLED, VECTOR
 
 _MBARRIER = buffer_type("i64", SharedLayout((1,), ()))
 _SWIZZLE_ROWS = 8
@@ -27,9 +28,20 @@ def tests_of(access: ir.ViewAccess) -> dict[str, int | None]:
     return {TESTS: ir.attribute_of(access, TESTS)}
 
 
+def block_layout(access: ir.ViewAccess) -> SharedLayout:
+    shape = ir.shape_of(access.tile)
+    if UNSWIZZLED in access.attributes:
+        return SharedLayout(shape, tuple(bits_of(positions(shape).count - 1)))
+    return chip_of(access).buffer_layout(shape, ir.size_of(ir.element_of(access.tile)), len(shape) - 1)
+
+
 def block_buffer_type(access: ir.ViewAccess) -> str:
-    element, shape = ir.element_of(access.tile), ir.shape_of(access.tile)
-    return buffer_type(element, chip_of(access).buffer_layout(shape, ir.size_of(element), len(shape) - 1))
+    return buffer_type(ir.element_of(access.tile), block_layout(access))
+
+
+def names_rows(access: ir.ViewAccess | ir.MappedBlock) -> bool:
+    """Whether it is a gather or a scatter."""
+    return bool(ir.shape_of(access.offsets[0]))
 
 
 def sliced_axis(shape: Sequence[int]) -> int:
@@ -40,7 +52,12 @@ def sliced_axis(shape: Sequence[int]) -> int:
 def _multicast_of(load: ir.ViewLoadOp) -> int | None:
     """Outside a loop, the blocks would lose more by meeting than they save."""
     is_repeated = any(isinstance(outer, ir.Loop) for outer in load.ancestors())
-    if REPLICATED not in load.attributes or not is_repeated or not chip_of(load).multicasts:
+    if (
+        REPLICATED not in load.attributes
+        or not is_repeated
+        or not chip_of(load).multicasts
+        or names_rows(load)
+    ):
         return None
     shape, blocks = ir.shape_of(load.result), blocks_of(load)
     fits = shape[sliced_axis(shape)] >= blocks and math.prod(shape[:-1]) >= _SWIZZLE_ROWS * blocks
@@ -49,15 +66,19 @@ def _multicast_of(load: ir.ViewLoadOp) -> int | None:
 
 def tensor_map(access: ir.ViewAccess, multicast: int | None = None) -> ir.Value:
     view, block, padding = access.view, access.tile, padding_of(access)
+    marks = {
+        UNSWIZZLED: ir.attribute_of(access, UNSWIZZLED),
+        BY_ROWS: names_rows(access) or None,
+        MULTICAST: multicast,
+    }
     for user in ir.users_of(view):
-        if isinstance(user, ir.TensorMapOp) and (user.padding, ir.attribute_of(user, MULTICAST)) == (
-            padding,
-            multicast,
-        ):
+        is_alike = all(ir.attribute_of(user, name) == value for name, value in marks.items())
+        if isinstance(user, ir.TensorMapOp) and user.padding == padding and is_alike:
             return user.result
-    width = min(chip_of(access).bank_row_bytes, ir.shape_of(block)[-1] * ir.size_of(ir.element_of(block)))
+    width = ir.shape_of(block)[-1] * ir.size_of(ir.element_of(block))
+    width = width if marks[UNSWIZZLED] else min(chip_of(access).bank_row_bytes, width)
     return ir.Builder.after(view, access.maker).op(
-        ir.TensorMapOp, view, type="i64", width=width, padding=padding, **{MULTICAST: multicast}
+        ir.TensorMapOp, view, type="i64", width=width, padding=padding, **marks
     )
 
 

@@ -194,6 +194,8 @@ class LayoutChoice:
             return self._dot(op)
         if isinstance(op, ir.PointerAccess):
             layout = self._access(op, insist)
+        elif isinstance(op, ir.MappedBlock):
+            layout = anchors.row_numbers(ir.shape_of(operands[0]), self._partition)
         elif isinstance(op, _KEEP_LAYOUT):
             layout = self._known([*results, *operands])
             if layout is None and insist:
@@ -278,4 +280,4 @@ class LayoutChoice:
             operands = self._chip.dot_layouts(op)
         else:
             operands = [anchors.fma_result(ir.shape_of(op.result), self._partition)]
-        return OpLayouts(operands, operands[-1:])
+        return OpLayouts(operands, [operands[len(tiles([op.a, op.b]))]])

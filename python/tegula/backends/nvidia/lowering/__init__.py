@@ -16,6 +16,7 @@ from tegula.backends.nvidia.lowering import (
     exchanges,
     mbarriers,
     partitions,
+    scaled_dots,
     shapes,
     tensor_memory,
     tma,
@@ -34,6 +35,7 @@ _PARTS = (
     exchanges,
     mbarriers,
     partitions,
+    scaled_dots,
     shapes,
     tensor_memory,
     tma,
@@ -42,7 +44,8 @@ RULES = {kind: rule for part in _PARTS for kind, rule in part.RULES.items()}
 
 NEVER_MET: dict[type[ir.Operation], str] = {
     ir.DotOp: "stage-operands makes it one of the GPU's own dots",
-    ir.Compound: "expand-compounds replaces it",
+    ir.Sorting: "expand-sorts replaces it",
+    ir.DotScaledOp: "prepare-scaled-dots replaces it, or it becomes one of the GPU's own dots",
     **dict.fromkeys(
         [ir.GatherOp, ir.HistogramOp, ir.CollectOp], "expand-exchanges sends it through shared memory"
     ),

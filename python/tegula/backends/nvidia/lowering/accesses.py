@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from tegula import ir
 from tegula.backends.gpu.layouts.algebra import bits_of, span
 from tegula.backends.gpu.layouts.encoding import contents_of
@@ -9,6 +11,7 @@ from tegula.backends.gpu.layouts.linear import RegisterLayout
 from tegula.backends.gpu.marks import VECTOR
 from tegula.backends.gpu.passes.rewriting import is_volatile
 from tegula.backends.nvidia.chip import UNIFORM
+from tegula.backends.nvidia.lowering.buffers import starts_of
 from tegula.backends.nvidia.lowering.emitter import Reg, operand_list
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile, split_address, type_of
 from tegula.backends.nvidia.lowering.scalars import word_form
@@ -83,9 +86,12 @@ def _copy(kernel: GpuKernel, op: ir.CopyOp) -> None:
     element, memory = contents_of(op.buffer)
     vector = vector_of(op, layout)
     size = len(vector) * ir.size_of(element)
-    addresses = Addresses(kernel, memory, ir.size_of(element), kernel.scalar(op.buffer), layout.threads)
+    places = [
+        Addresses(kernel, memory, ir.size_of(element), x, layout.threads)
+        for x in starts_of(kernel, op.buffer)
+    ]
     opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
-    for first in span(bits_of(layout.register_mask & ~vector[-1])):
+    for addresses, first in itertools.product(places, span(bits_of(layout.register_mask & ~vector[-1]))):
         to, destination = split_address(addresses.of(first), 0)
         start, source = split_address(pointer.get(first, pointer[0]), 1)
         ignored = code.negate(is_active(kernel, layout, first, mask))

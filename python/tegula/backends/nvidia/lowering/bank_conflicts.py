@@ -16,7 +16,7 @@ from tegula.backends.gpu.layouts.linear import RegisterLayout, SharedLayout
 from tegula.backends.nvidia.architectures import LANES
 from tegula.backends.nvidia.chip import architecture_of
 from tegula.backends.nvidia.lowering.accesses import vector_of
-from tegula.backends.nvidia.lowering.transfers import _choose_form
+from tegula.backends.nvidia.lowering.transfers import _choose_form, in_whole_words
 
 _BANK_BYTES, _ROW_BYTES = 4, 128
 _MATRIX_ROWS, _MATRIX_ROW_BYTES = 8, 16
@@ -57,6 +57,7 @@ def _of_transfer(
 ) -> Conflicts:
     rounds, turn = (op.rounds, op.round) if isinstance(op, ir.ByRounds) else (0, 0)
     matrices = not writes or (architecture_of(op).sm >= 90 and not layout.copy_mask)
+    layout = layout if writes or rounds else in_whole_words(layout, memory, size)
     form = _choose_form(layout, memory, size, rounds, matrices)
     moved, idle = span(form.registers)[-1], layout.copy_mask if writes else 0
     registers = span(bits_of(layout.register_mask)) if writes else layout.registers

@@ -6,6 +6,7 @@ from tegula import ir
 from tegula.backends.nvidia.lowering.emitter import Reg
 from tegula.backends.nvidia.lowering.fields import field_of, is_narrow, to_halves, to_single
 from tegula.backends.nvidia.lowering.kernel import GpuKernel
+from tegula.backends.nvidia.lowering.minifloats import E4M3, from_minifloat
 from tegula.backends.nvidia.lowering.scalars import Scalars, width_of
 from tegula.elements import BY_MLIR_NAME, Element
 
@@ -30,6 +31,8 @@ def widened(code: Scalars, x: Reg) -> Reg:
 
 def convert_float(kernel: GpuKernel, x: Reg, source: str, target: str, toward_zero: bool = False) -> Reg:
     code = kernel.code
+    if (source, target) == ("f8E4M3FN", "bf16") and not kernel.architecture.has_fp8:
+        return from_minifloat(code, x, E4M3, target)
     if ir.is_fp8(source):
         x = _from_fp8(kernel, x, BY_MLIR_NAME[source])
     if x.type == target:

@@ -19,6 +19,7 @@ from tegula.backends.nvidia.lowering.emitter import Reg, operand_list
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile, type_of
 from tegula.backends.nvidia.lowering.matrix_descriptors import Descriptors
 from tegula.backends.nvidia.lowering.scalars import register_type
+from tegula.backends.nvidia.lowering.scaled_dots import Kind, Scale, scaled_mma
 from tegula.backends.nvidia.lowering.transfers import Origin, read_shared
 from tegula.elements import BY_MLIR_NAME
 
@@ -156,6 +157,10 @@ def _mma(kernel: GpuKernel, op: ir.MMAOp) -> Tile:
         counts = len(sums), len(a), len(b), len(sums)
         lists = ", ".join(map(operand_list, itertools.accumulate(counts, initial=0), counts))
         text = f"mma.sync.aligned.m{4 * len(sums)}n8k{step}.row.col.{types} {lists};"
+        if ir.is_fp8(element) and kernel.architecture.has_scaled_mma:
+            # With scales of one, which spares fp32 sums the half rate that they have in the plain form.
+            one = Scale(code.constant(ir.DotScaledOp.UNSCALED), byte=0, thread=0)
+            return scaled_mma(kernel, Kind(element, element, "i8"), a, b, sums, one, one)
         operands = [code.bitcast(x, "f64") for x in a + b] if element == "f64" else a + b
         return code.assembly(text, [type] * len(sums), *operands, *sums)
 

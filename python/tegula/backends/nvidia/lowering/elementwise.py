@@ -15,6 +15,7 @@ from tegula.backends.gpu.marks import REPEATS
 from tegula.backends.nvidia.lowering.casts import convert_float, float_to_int, int_to_float, widened
 from tegula.backends.nvidia.lowering.emitter import Reg
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile, type_of
+from tegula.backends.nvidia.lowering.minifloats import E2M1, from_minifloat
 from tegula.backends.nvidia.lowering.pairs import each_pair, pairs_of
 from tegula.backends.nvidia.lowering.scalars import Scalars, width_of
 
@@ -251,6 +252,7 @@ FUNCTIONS: dict[type[ir.Operation], _Maker] = {
     ir.CeilOp: _math("ceil", _approximate("ceil")),
     ir.BitcastOp: lambda kernel, op: functools.partial(kernel.code.bitcast, type=type_of(op.result)),
     ir.FloatToIntOp: _float_to_int,
+    ir.FromE2M1Op: lambda kernel, op: lambda x: from_minifloat(kernel.code, x, E2M1, type_of(op.result)),
     ir.LibCallOp: _library_call,
     ir.AddPtrOp: _add_pointer,
     **dict.fromkeys([ir.LogOp, ir.Log2Op, ir.SinOp, ir.CosOp, ir.ErfOp], _by_libdevice),

@@ -133,7 +133,7 @@ def _masked(code: Scalars, word: Reg, mask: int, bits: int) -> Reg:
     return code.instruction("lop3.b32", "i32", *operands, literal=_AND_THEN_XOR)
 
 
-def _word(code: Scalars, field: Field, dropped: int = 0) -> Reg:
+def word_of(code: Scalars, field: Field, dropped: int = 0) -> Reg:
     word = code.resize(field.word, "i32")
     if field.moved:
         word = code.bitwise("lshr", word, code.resize(field.moved, "i32"))
@@ -148,7 +148,7 @@ def to_single(code: Scalars, field: Field) -> Reg:
     dropped = 16 if field.start + field.width > BY_MLIR_NAME["f32"].mantissa_bits else 0
     dropped = min(dropped, field.start)
     mask, bits, excess = _magic(field, field.start - dropped, "f32")
-    number = code.bitcast(_masked(code, _word(code, field, dropped), mask, bits), "f32")
+    number = code.bitcast(_masked(code, word_of(code, field, dropped), mask, bits), "f32")
     return code.pure("llvm.fsub", "f32", number, code.constant(excess, "f32"))
 
 
@@ -159,14 +159,14 @@ def _side_by_side(code: Scalars, fields: Sequence[Field], room: int) -> tuple[Re
         dropped = (
             0 if low.start + low.width <= room else 8 if 8 <= low.start <= room + 8 - low.width else low.start
         )
-        return _word(code, low, dropped), [low.start - dropped] * 2
+        return word_of(code, low, dropped), [low.start - dropped] * 2
     words, starts, selector = [], [], code.constant(0)
     for half, field in enumerate(fields):
         dropped = field.start % 8 if field.start % 8 + field.width > min(8, room) else 0
         if field.moved and not field.moved.ones % 8:  # A whole number of bytes, which the selector can skip.
             skipped = code.bitwise("lshr", code.resize(field.moved, "i32"), 3)
             selector, field = code.add(selector, code.mul(skipped, 1 << 8 * half)), field._replace(moved=None)
-        words.append(_word(code, field, dropped))
+        words.append(word_of(code, field, dropped))
         starts.append(field.start % 8 - dropped)
         selector = code.add(selector, 4 * half + field.start // 8 << 8 * half)
     return code.instruction("prmt.b32", "i32", *words, selector), starts

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tegula import ir
 from tegula.backends.gpu.layouts.encoding import contents_of
-from tegula.backends.gpu.layouts.linear import positions
+from tegula.backends.gpu.layouts.linear import SharedLayout, positions
 from tegula.backends.nvidia.lowering.emitter import Reg
 from tegula.backends.nvidia.lowering.kernel import GpuKernel
 from tegula.backends.nvidia.swizzles import row_width
@@ -39,8 +39,11 @@ class MatrixDescriptor(NamedTuple):
 class Descriptors:
     """Those of one operand. They differ only in their low word's address."""
 
-    def __init__(self, kernel: GpuKernel, buffer: ir.Value, k_axis: int) -> None:
-        element, self._memory = contents_of(buffer)
+    def __init__(
+        self, kernel: GpuKernel, buffer: ir.Value, k_axis: int, seen_as: SharedLayout | None = None
+    ) -> None:
+        element, own = contents_of(buffer)
+        self._memory = seen_as or own
         self._kernel, self._size, self._axis = kernel, ir.size_of(element), k_axis
         self._start, inner = kernel.scalar(buffer), self._memory.inner_axis
         row_bytes = row_width(self._memory.shape, self._size, inner)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tegula import ir
-from tegula.backends.gpu.marks import MULTICAST
+from tegula.backends.gpu.marks import BY_ROWS, MULTICAST, UNSWIZZLED
 from tegula.backends.gpu.passes.async_copies import sliced_axis
 from tegula.backends.launches import TensorMapRecipe
 from tegula.backends.nvidia.architectures import TENSOR_MAP_BYTES
@@ -21,9 +21,9 @@ def box_of(op: ir.TensorMapOp) -> dict[str, Any]:
     if MULTICAST in op.attributes:
         rows[sliced_axis(rows)] //= ir.attribute_of(op, MULTICAST)
     return {
-        "box": [*rows, width // ir.size_of(element)],
+        "box": [*([1] if BY_ROWS in op.attributes else rows), width // ir.size_of(element)],
         "element": element,
-        "swizzle": width if width > 16 else 0,
+        "swizzle": width if width > 16 and UNSWIZZLED not in op.attributes else 0,
         "fill": op.padding,
     }
 

@@ -8,19 +8,21 @@ from collections.abc import Iterator
 from tegula import ir
 from tegula.backends.gpu.layouts.encoding import bytes_of, contents_of
 from tegula.backends.gpu.marks import MULTICAST, SIGNALS
-from tegula.backends.gpu.passes.async_copies import sliced_axis
-from tegula.backends.nvidia.architectures import LANES, TENSOR_MAP_BYTES
+from tegula.backends.gpu.passes.async_copies import names_rows, sliced_axis
+from tegula.backends.nvidia.architectures import LANES, MOST_ELEMENTS, TENSOR_MAP_BYTES
 from tegula.backends.nvidia.lowering.emitter import Reg, operand_list
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile
 from tegula.backends.nvidia.lowering.mbarriers import every_block, issue_each
 from tegula.backends.nvidia.lowering.tensor_maps import box_of
 from tegula.backends.nvidia.lowering.view_copies import MappedView, ViewBlock
 from tegula.backends.nvidia.passes.use_tma import Need, tests_on
-from tegula.backends.nvidia.swizzles import row_width
 
 # The values of two fields, from the PTX ISA's "tensormap.replace".
 _ELEMENT_CODES = {"i16": 1, "i32": 2, "i64": 4, "f16": 6, "f32": 7, "f64": 9, "bf16": 10}
 _SWIZZLE_CODES = {0: 0, 32: 1, 64: 2, 128: 3}
+_SCATTER = (
+    f"cp.async.bulk.tensor.2d.global.shared::cta.tile::scatter4.bulk_group [$0, {operand_list(2, 5)}], [$1];"
+)
 _BEYOND_ONE = 256
 """A coordinate that is aligned for every element type, and outside an axis of size one."""
 
@@ -97,24 +99,51 @@ def _build_map(kernel: GpuKernel, op: ir.TensorMapOp, draft: Reg, address: Reg) 
     )
 
 
+def _coordinate(kernel: GpuKernel, op: ir.TMAAccess, axis: int, at: Reg) -> Reg:
+    if Need.FILLED not in tests_on(op):
+        return at
+    is_empty = _is_empty(kernel, kernel.scalar(op.tensor_map.maker.sizes[axis]))
+    return kernel.code.select(is_empty, kernel.code.constant(_BEYOND_ONE), at)
+
+
+def _row_groups(kernel: GpuKernel, op: ir.TMAAccess) -> Iterator[tuple[Reg, list[Reg]]]:
+    """For each four rows that a thread names: how far into a panel they lie, and their numbers."""
+    code, layout = kernel.code, kernel.layout_of(op.offsets[0])
+    rows = {register: _coordinate(kernel, op, 0, x) for register, x in kernel.tiles[op.offsets[0]].items()}
+    if op.writes:  # TMA refuses to store at a negative coordinate.
+        rows = {
+            register: code.intrinsic("umin", x, code.constant(MOST_ELEMENTS - 1))
+            for register, x in rows.items()
+        }
+    for first in layout.registers[::4]:
+        offset = code.mul(kernel.coordinate(layout, first, 0), op.tensor_map.width)
+        yield offset, [rows[first + row] for row in range(4)]
+
+
 def _boxes(kernel: GpuKernel, op: ir.TMAAccess) -> Iterator[list[Reg]]:
-    """For each panel of a buffer: its address, then its coordinates from the innermost axis."""
+    """For each copy: its address in the buffer, then its coordinates from the innermost axis."""
     element, memory = contents_of(op.buffer)
-    code, size, offsets = kernel.code, ir.size_of(element), [*map(kernel.scalar, op.offsets)]
-    if Need.FILLED in tests_on(op):
-        empty = (_is_empty(kernel, kernel.scalar(each)) for each in op.tensor_map.maker.sizes)
-        offsets = [
-            code.select(is_empty, code.constant(_BEYOND_ONE), at)
-            for is_empty, at in zip(empty, offsets, strict=True)
-        ]
-    *outer, inner = offsets
-    start, width = kernel.scalar(op.buffer), row_width(memory.shape, size, -1)
+    code, size, width = kernel.code, ir.size_of(element), op.tensor_map.width
+    *outer, inner = (_coordinate(kernel, op, axis, kernel.scalar(x)) for axis, x in enumerate(op.offsets))
+    start = kernel.scalar(op.buffer)
     if blocks := ir.attribute_of(op, MULTICAST):
         axis, panel_bytes = sliced_axis(memory.shape), math.prod(memory.shape[:-1]) * width
         outer[axis] = code.add(outer[axis], code.mul(kernel.block_id(), memory.shape[axis] // blocks))
         start = code.add(start, code.mul(kernel.block_id(), panel_bytes // blocks))
-    for column in range(0, memory.shape[-1], width // size):
-        yield [code.add(start, memory.offset(column) * size), code.add(inner, column), *reversed(outer)]
+    for offset, rest in _row_groups(kernel, op) if names_rows(op) else [(code.constant(0), outer[::-1])]:
+        for column in range(0, memory.shape[-1], width // size):
+            address = code.add(code.add(start, offset), memory.offset(column) * size)
+            yield [address, code.add(inner, column), *rest]
+
+
+def _by_row_owners(kernel: GpuKernel, op: ir.TMAAccess, text: str, *first: Reg, enabled: Reg) -> None:
+    code = kernel.code
+
+    def start() -> None:
+        for box in _boxes(kernel, op):
+            code.assembly(text, [], *first, *box)
+
+    code.branch(code.both(kernel.is_owner(kernel.layout_of(op.offsets[0])), enabled), start)
 
 
 def _load(kernel: GpuKernel, op: ir.TMALoadOp) -> None:
@@ -126,6 +155,12 @@ def _load(kernel: GpuKernel, op: ir.TMALoadOp) -> None:
         signalled = filled = "shared::cluster"
         mbarrier, form = kernel.in_block(0, mbarrier), ".cta_group::2"
     expect = f"mbarrier.arrive.expect_tx.{signalled}.b64 _, [$0], {bytes_of(op.buffer)};", [mbarrier]
+    if names_rows(op):
+        opcode = f"cp.async.bulk.tensor.2d.{filled}.global.tile::gather4.mbarrier::complete_tx::bytes{form}"
+        issue_each(kernel, [expect], enabled)
+        text = f"{opcode} [$2], [$0, {operand_list(3, 5)}], [$1];"
+        _by_row_owners(kernel, op, text, kernel.scalar(op.map), mbarrier, enabled=enabled)
+        return
     opcode = f"cp.async.bulk.tensor.{rank}d.{filled}.global.mbarrier::complete_tx::bytes{form}"
     text = f"{opcode} [$2], [$0, {operand_list(3, rank)}], [$1]{f', ${3 + rank}' if mask else ''};"
     loads = [(text, [kernel.scalar(op.map), mbarrier, *box, *mask]) for box in _boxes(kernel, op)]
@@ -133,6 +168,10 @@ def _load(kernel: GpuKernel, op: ir.TMALoadOp) -> None:
 
 
 def _store(kernel: GpuKernel, op: ir.TMAStoreOp) -> None:
+    if names_rows(op):
+        _by_row_owners(kernel, op, _SCATTER, kernel.scalar(op.map), enabled=kernel.code.constant(1, "i1"))
+        kernel.code.assembly("cp.async.bulk.commit_group;", [])
+        return
     opcode = f"cp.async.bulk.tensor.{len(op.offsets)}d.global.shared::cta.bulk_group"
     text = f"{opcode} [$0, {operand_list(2, len(op.offsets))}], [$1];"
     stores = [(text, [kernel.scalar(op.map), *box]) for box in _boxes(kernel, op)]

@@ -112,6 +112,14 @@ def _choose_form(
     )
 
 
+def in_whole_words(layout: RegisterLayout, memory: SharedLayout, size: int) -> RegisterLayout:
+    """Where each of four lanes wants a byte of the same words, as for e2m1, all had better read the words."""
+    next_words = {4, 8} <= set(map(memory.offset, bits_of(layout.register_mask)))
+    is_shared = size == 1 and [*map(memory.offset, layout.lanes[:2])] == [1, 2]
+    is_aligned = not union(x for x in memory.offsets if x > 2) & 3
+    return layout.gathered(union(layout.lanes[:2])) if is_shared and next_words and is_aligned else layout
+
+
 def read_shared(
     kernel: GpuKernel,
     layout: RegisterLayout,
@@ -123,6 +131,12 @@ def read_shared(
     peer: int | None = None,
 ) -> Tile:
     """With `turn`, only the registers whose bits under its first number equal its second."""
+    is_plain = not turn[0] and not layout.positions.padded_axes and origin == _WHOLE and peer is None
+    if is_plain and (wide := in_whole_words(layout, memory, ir.size_of(type))) != layout:
+        code, read = kernel.code, read_shared(kernel, wide, type, memory, base)
+        own = code.linear(kernel.thread, [8, 16])
+        words = {r: code.pack([read[r | part] for part in span(layout.lanes[:2])]) for r in layout.registers}
+        return {r: code.resize(code.bitwise("lshr", word, own), type) for r, word in words.items()}
     form = _choose_form(layout, memory, ir.size_of(type), turn[0], matrices=peer is None)
     base, space = (base, "shared") if peer is None else (kernel.in_block(peer, base), "shared::cluster")
     addresses, parts = (

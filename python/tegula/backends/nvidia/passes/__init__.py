@@ -22,13 +22,15 @@ from tegula.backends.nvidia.passes.complete_tma import complete_tma
 from tegula.backends.nvidia.passes.orient_dots import orient_dots
 from tegula.backends.nvidia.passes.pair_blocks import pair_blocks
 from tegula.backends.nvidia.passes.prefetch_fragments import prefetch_fragments
+from tegula.backends.nvidia.passes.prepare_scaled_dots import prepare_scaled_dots
 from tegula.backends.nvidia.passes.reserve_tensor_memory import reserve_tensor_memory
 from tegula.backends.nvidia.passes.split_dots import split_dots
 from tegula.backends.nvidia.passes.stage_operands import stage_operands
+from tegula.backends.nvidia.passes.stage_scaled_dots import stage_scaled_dots
 from tegula.backends.nvidia.passes.synchronize_blocks import synchronize_blocks
 from tegula.backends.nvidia.passes.use_tensor_memory import use_tensor_memory
 from tegula.backends.nvidia.passes.use_tma import tma_filter, use_tma
-from tegula.passes.expand_compounds import expand_compounds
+from tegula.passes.expand_compounds import expand_sorts
 from tegula.passes.expand_views import expand_views
 from tegula.passes.pipelines import Pass, Pipeline
 from tegula.passes.scalarize_pointers import scalarize_pointers
@@ -42,17 +44,19 @@ def expand_views_without_tma(module: ir.Module) -> None:
 to_tilegpu = Pipeline(
     Pass(split_programs, "First: every later pass sees the kernel of one block."),
     Pass(unroll_sorts),
-    Pass(expand_compounds),
+    Pass(expand_sorts),
     Pass(expand_views_without_tma),
     Pass(scalarize_pointers, "ptxas then needs fewer registers for a loop's addresses."),
     Pass(simplify),
     Pass(hoist_invariants, "Before staging, so that an operand that no loop changes is staged once."),
     Pass(measure_accesses, "Before pipelining, whose copies keep the marks, and staging, which reads them."),
+    Pass(prepare_scaled_dots, "It reads those marks too, and may put a dot in a branch."),
     Pass(choose_roles, "Before any dot gets an instruction, since it may give them more warps."),
     Pass(orient_dots, "It reads the accesses' marks, and may give fp8 an instruction."),
     Pass(split_dots),
-    Pass(hoist_invariants, "Again, for what the last four have added."),
+    Pass(hoist_invariants, "Again, for what the last five have added."),
     Pass(use_tensor_memory),
+    Pass(stage_scaled_dots),
     Pass(stage_operands),
     Pass(stage_plain_dots),
     Pass(pair_blocks, "Once it is known which dots use tcgen05, and before loads become copies."),

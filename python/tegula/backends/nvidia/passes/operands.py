@@ -37,12 +37,12 @@ def group_warps(shape: tuple[int, ...], num_warps: int) -> list[int]:
     return [rows, num_warps // max(rows, 1)]
 
 
-def tcgen05_obstacle(dot: ir.DotOp, swapped: bool = False) -> str | None:
+def tcgen05_obstacle(dot: ir.DotLike, swapped: bool = False) -> str | None:
     element, shape = ir.element_of(dot.a), ir.shape_of(dot.result)
     if len(shape) != 2:
         return "it takes matrices, with no batch axis"
     rows, columns = map(padded_size, shape[::-1] if swapped else shape)
-    if element == "f64" or (element == "i8" and architecture_of(dot).sm == 103):
+    if element == "f64" or (element == "i8" and isinstance(dot, ir.DotOp) and architecture_of(dot).sm == 103):
         return f"this GPU's has no {element}"
     if rows < 64 or columns < 8 or partition_of(dot).num_warps < 4:
         return "it needs at least 4 warps, and a result of over 32 rows and 4 columns"
@@ -107,7 +107,7 @@ def loaded_source(dot: ir.DotOp, operand: ir.Value, k_axis: int) -> Source | Non
             continue
         seen.add(value)
         op = ir.producer_of(value)
-        if isinstance(op, (ir.LoadOp, ir.ViewLoadOp)):
+        if isinstance(op, (ir.LoadOp, ir.ViewLoadOp, ir.ReadOp)):
             loads[op] = axis
         elif isinstance(op, (ir.Elementwise, ir.Rearrangement)):
             is_computed |= isinstance(op, ir.Elementwise)

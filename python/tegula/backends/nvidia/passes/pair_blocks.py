@@ -15,7 +15,7 @@ from tegula.backends.gpu.configuration import blocks_of
 from tegula.backends.gpu.layouts.encoding import TMEM_ROWS, buffer_type, contents_of
 from tegula.backends.gpu.layouts.linear import SharedLayout
 from tegula.backends.gpu.marks import REPLICATED
-from tegula.backends.gpu.passes.async_copies import block_buffer_type, direct_writes
+from tegula.backends.gpu.passes.async_copies import block_buffer_type, direct_writes, names_rows
 from tegula.backends.gpu.passes.clusters.exchanges import resized
 from tegula.backends.gpu.passes.clusters.parts import move_to_part
 from tegula.backends.gpu.passes.rewriting import accesses_to, root_of
@@ -46,7 +46,7 @@ def _right_operand(mma: ir.TCMMAOp) -> _Operand | None:
     if len(writes) != 1 or not isinstance(write := writes[0], ir.WriteOp):
         return None
     load = ir.producer_of(write.value)
-    if not isinstance(load, ir.ViewLoadOp) or REPLICATED not in load.attributes:
+    if not isinstance(load, ir.ViewLoadOp) or REPLICATED not in load.attributes or names_rows(load):
         return None
     is_direct = ir.users_of(load.result) == [write] == direct_writes(load, block_buffer_type(load))
     return _Operand(load, buffer, _long_axes(buffer)[0 if is_transposed else 1]) if is_direct else None

@@ -22,7 +22,7 @@ from tegula.backends.gpu.layouts.linear import SharedLayout, padded_size
 from tegula.backends.gpu.passes.rewriting import (
     root_of,
 )
-from tegula.backends.gpu.passes.staging import OperandBuffers, last_step, signs_of
+from tegula.backends.gpu.passes.staging import last_step, signs_of, staged
 from tegula.backends.gpu.remarks import remark
 from tegula.backends.nvidia.architectures import LANES
 from tegula.backends.nvidia.chip import ADDS_IN_FP32, ADJACENT_ROWS, K_RANGE, PAIRED, architecture_of
@@ -47,7 +47,6 @@ class _Stager:
         self._partition = partition
         # A dot feeds the next one from registers only if each warp holds whole rows.
         self._by_rows = any(is_chained(dot.a) for dot in dots)
-        self._buffers = OperandBuffers()
         self._held: Counter[ir.Operation] = Counter()
         """The registers that results and resident operands take in each loop."""
         for dot in dots:
@@ -160,7 +159,7 @@ class _Stager:
                 return swizzled_across(shape, axis)
             return swizzled(shape, ir.size_of(element), axis)
 
-        return self._buffers.stage(dot, value, k_axis, choose)
+        return staged(dot, value, k_axis, choose)
 
 
 def stage_operands(module: ir.Module) -> None:

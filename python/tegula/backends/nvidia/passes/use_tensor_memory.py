@@ -11,28 +11,31 @@ Then `tmem_forwarding` drops the stores of what the matrix already holds.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tegula import ir
 from tegula.backends.gpu.layouts.encoding import columns_of, tmem_type
-from tegula.backends.gpu.layouts.linear import SharedLayout
+from tegula.backends.gpu.layouts.linear import SharedLayout, padded_size
 from tegula.backends.gpu.passes.allocate_shared import Block, place
 from tegula.backends.gpu.passes.rewriting import holder_in
-from tegula.backends.gpu.passes.staging import OperandBuffers, signs_of
+from tegula.backends.gpu.passes.staging import signs_of, staged
 from tegula.backends.gpu.remarks import remark
 from tegula.backends.nvidia.architectures import TMEM_COLUMNS
 from tegula.backends.nvidia.chip import architecture_of
 from tegula.backends.nvidia.fragments import MMA_K_BYTES
+from tegula.backends.nvidia.passes.block_scaling import landing_columns
 from tegula.backends.nvidia.passes.operands import choose_instruction, is_chained, loaded_source, transposes
+from tegula.backends.nvidia.passes.stage_scaled_dots import start_scaled_mma
 from tegula.backends.nvidia.passes.tmem_forwarding import forward
 from tegula.backends.nvidia.swizzles import row_width, swizzled
 
 
 @dataclass(eq=False)
 class _Class:
-    dots: list[ir.DotOp]
+    dots: list[ir.DotLike]
     slots: dict[ir.ForOp | ir.IfOp, int] = field(default_factory=dict)
     """Which of its results each loop or branch hands on in the matrix."""
 
@@ -56,7 +59,7 @@ def _branch_for(select: ir.SelectOp) -> None:
     ir.replace(select, *values)
 
 
-def _join_classes(kernel: ir.FuncOp, dots: Sequence[ir.DotOp]) -> list[_Class]:
+def _join_classes(kernel: ir.FuncOp, dots: Sequence[ir.DotLike]) -> list[_Class]:
     members = {dot.result: _Class([dot]) for dot in dots}
 
     def merge(kept: _Class, value: ir.Value) -> None:
@@ -99,6 +102,9 @@ def _fits(kernel: ir.FuncOp, classes: Sequence[_Class], left: Sequence[ir.DotOp]
         return Block(size, size, times[first], max(times[op] for op in (last, *ir.walk(last))))
 
     blocks = [block(each.dots[0].result, *each.ends()) for each in classes]
+    for dot in ir.find(kernel, ir.DotScaledOp):
+        size = padded_size(landing_columns(dot))
+        blocks.append(Block(size, size, times[dot], times[dot]))
     return place(blocks + [block(dot.a, dot, dot) for dot in left]) <= TMEM_COLUMNS
 
 
@@ -120,7 +126,7 @@ def _hand_on_in(matrix: ir.Value, op: ir.ForOp | ir.IfOp, slot: int) -> None:
         end.values = store(end, end.values)
 
 
-def _stage(buffers: OperandBuffers, dot: ir.DotOp, value: ir.Value, k_axis: int) -> ir.Value:
+def _stage(dot: ir.DotLike, value: ir.Value, k_axis: int) -> ir.Value:
     def choose(tile: ir.Value, k_axis: int, axis: int) -> SharedLayout:
         element, shape = ir.element_of(tile), ir.shape_of(tile)
         size = ir.size_of(element)
@@ -133,7 +139,7 @@ def _stage(buffers: OperandBuffers, dot: ir.DotOp, value: ir.Value, k_axis: int)
             axis = k_axis
         return swizzled(shape, size, axis)
 
-    return buffers.stage(dot, value, k_axis, choose)
+    return staged(dot, value, k_axis, choose)
 
 
 def _alloc(place: ir.Operation, tile: ir.Value) -> ir.Value:
@@ -144,15 +150,16 @@ def use_tensor_memory(module: ir.Module) -> None:
     kernel = ir.kernel_of(module)
     if not architecture_of(kernel).has_tcgen05:
         return
-    if not (dots := [dot for dot in ir.find(kernel, ir.DotOp) if choose_instruction(dot) == "tcgen05"]):
+    plain = [dot for dot in ir.find(kernel, ir.DotOp) if choose_instruction(dot) == "tcgen05"]
+    dots: list[ir.DotOp | ir.DotScaledOp] = [*plain, *ir.find(kernel, ir.DotScaledOp)]
+    if not dots:
         return
-    computed = list(filter(_is_left_computed, dots))
+    computed = list(filter(_is_left_computed, plain))
     choices = itertools.product(
         [_join_classes(kernel, dots), [_Class([dot]) for dot in dots]], [computed, []]
     )
     classes, left = next(choice for choice in choices if _fits(kernel, *choice))
 
-    buffers = OperandBuffers()
     matrices = [_alloc(each.ends()[0], each.dots[0].result) for each in classes]
     totals = {dot: matrix for each, matrix in zip(classes, matrices, strict=True) for dot in each.dots}
     plans = [(dot, dot in left, totals[dot]) for dot in dots]
@@ -161,12 +168,16 @@ def use_tensor_memory(module: ir.Module) -> None:
             _hand_on_in(matrix, op, slot)
     for dot, is_computed, total in plans:
         builder = ir.Builder(dot)
-        a = _alloc(dot, dot.a) if is_computed else _stage(buffers, dot, dot.a, 1)
-        b = _stage(buffers, dot, dot.b, 0)
-        if is_computed:
-            builder.create(ir.TMemStoreOp, [a, dot.a])
-        builder.create(ir.TMemStoreOp, [total, dot.accumulator])
-        builder.create(ir.TCMMAOp, [a, b, total, builder.constant(1, "i1")], attributes=signs_of(dot))
+        if isinstance(dot, ir.DotScaledOp):
+            builder.create(ir.TMemStoreOp, [total, dot.accumulator])
+            start_scaled_mma(dot, total, functools.partial(_stage, dot))
+        else:
+            a = _alloc(dot, dot.a) if is_computed else _stage(dot, dot.a, 1)
+            b = _stage(dot, dot.b, 0)
+            if is_computed:
+                builder.create(ir.TMemStoreOp, [a, dot.a])
+            builder.create(ir.TMemStoreOp, [total, dot.accumulator])
+            builder.create(ir.TCMMAOp, [a, b, total, builder.constant(1, "i1")], attributes=signs_of(dot))
         _load(builder, total, dot.result)
         dot.erase()
     forward(kernel, matrices)

@@ -18,10 +18,11 @@ from collections.abc import Callable
 from tegula import ir
 from tegula.analysis.address.axes import AxisAnalysis
 from tegula.backends.gpu.layouts.linear import padded_size
-from tegula.backends.gpu.marks import NO_PASSED_MAPS, TESTS
+from tegula.backends.gpu.marks import NO_PASSED_MAPS, TESTS, UNSWIZZLED
 from tegula.backends.gpu.passes.async_copies import (
     block_buffer_type,
     make_mbarriers,
+    names_rows,
     padding_of,
     take_from,
     tensor_map,
@@ -31,9 +32,15 @@ from tegula.backends.gpu.passes.preconditions import Preconditions
 from tegula.backends.gpu.remarks import remark
 from tegula.backends.nvidia.architectures import MOST_ELEMENTS, PIECE_BYTES, STRIDE_LIMIT, Architecture
 from tegula.backends.nvidia.chip import architecture_of
+from tegula.backends.nvidia.passes.block_scaling import plan_view_loads
 
 _LONGEST_BOX = 256
 """The limit of `cuTensorMapEncodeTiled` on each `boxDim`."""
+_FOUR_ROWS_ALIGNMENT = 128
+_UNPROVEN_ROWS = (
+    "a gather or a scatter has no guard, so its column and a scatter's row length must be known multiples "
+    "of 16 bytes, and the launch must be able to check its view"
+)
 
 
 class Need(enum.Flag):
@@ -87,14 +94,18 @@ def tma_filter(module: ir.Module) -> Callable[[ir.Operation], bool]:
     if not accesses or not architecture.has_tma:
         return lambda view: False
     facts, refused = AxisAnalysis(kernel), set()
+    for_scaled_dots = plan_view_loads(kernel)
     for access in accesses:
-        if obstacle := _obstacle(access, facts, architecture):
+        if obstacle := for_scaled_dots.get(access) or _obstacle(access, facts, architecture):
             remark(access, "no TMA", obstacle)
             refused.add(access.view)
     preconditions = Preconditions(module, facts)
     for access in accesses:
         if access.view not in refused and (tests := _open_needs(access, facts, preconditions)):
             ir.set_attribute(access, TESTS, tests.value)
+            if names_rows(access) and tests & ~Need.FILLED:
+                remark(access, "no TMA", _UNPROVEN_ROWS)
+                refused.add(access.view)
     return lambda view: view.result not in refused
 
 
@@ -120,7 +131,13 @@ def _open_needs(access: ir.ViewAccess, facts: AxisAnalysis, preconditions: Preco
         Need.ALIGNED: is_aligned(offsets[-1]),
     }
     if isinstance(access, ir.ViewStoreOp):
-        met[Need.FORWARD] = all(preconditions.ensure(access, each, 0) for each in offsets)
+        met[Need.FORWARD] = all(
+            # A scatter sends a negative row to the highest, which must then lie outside.
+            preconditions.ensure(access, extent, -MOST_ELEMENTS, MOST_ELEMENTS - 1)
+            if ir.shape_of(offset)
+            else preconditions.ensure(access, offset, 0)
+            for offset, extent in zip(offsets, sizes, strict=True)
+        )
         met[Need.WHOLE_PIECES] = is_aligned(sizes[-1])
     return Need(sum(need.value for need, is_met in met.items() if not is_met))
 
@@ -130,8 +147,15 @@ def _obstacle(access: ir.ViewAccess, facts: AxisAnalysis, architecture: Architec
     size = ir.size_of(ir.element_of(access.tile))
     if len(shape) > 5 or any(n != padded_size(n) for n in shape) or any(n > _LONGEST_BOX for n in shape[:-1]):
         return f"a block needs at most 5 axes, whose sizes are powers of two up to {_LONGEST_BOX}"
-    if math.prod(shape[:-1]) < 8 or shape[-1] * size < 16:
+    if UNSWIZZLED not in access.attributes and (math.prod(shape[:-1]) < 8 or shape[-1] * size < 16):
         return "a block needs at least 8 rows of 16 bytes"
+    if names_rows(access):
+        if isinstance(access, ir.ViewStoreOp) and not architecture.scatters_rows:
+            return "this GPU's cannot scatter rows"
+        if not architecture.gathers_rows:
+            return "this GPU's cannot gather rows"
+        if 4 * shape[-1] * size < _FOUR_ROWS_ALIGNMENT:
+            return f"a gather or a scatter needs rows of at least {_FOUR_ROWS_ALIGNMENT // 4} bytes"
     if len(set(access.checked)) < len(shape):
         return "every axis needs a boundary check"
     if padding_of(access) == "nan" and size == 1:

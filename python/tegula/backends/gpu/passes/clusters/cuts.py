@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 from tegula import ir
+from tegula.backends.gpu.passes.async_copies import names_rows
 from tegula.backends.gpu.passes.rewriting import is_volatile
 
 Axis: TypeAlias = int | None
@@ -30,7 +31,7 @@ class Cut(NamedTuple):
     @property
     def axis(self) -> Axis:
         """Of an access: that of the elements that it touches."""
-        return self.operands[0] if self.operands else self.results
+        return self.results if not self.operands or self.operands[0] is None else self.operands[0]
 
     @property
     def is_split(self) -> bool:
@@ -76,6 +77,8 @@ def _cuts(
             yield Cut((op.axis,) * count, op.axis, is_across=True)
     elif isinstance(op, ir.ShapeOp) and operands and results:
         yield from (Cut((old,), new) for new, old in _source_axes(op, operands[0], shape))
+    elif isinstance(op, ir.ViewAccess) and names_rows(op):
+        yield from (Cut((0,) * count, 0), Cut((1,) * (count - 1) + (None,), 1))
     elif isinstance(
         op, (ir.Elementwise, ir.PointerAccess, ir.ArangeOp, ir.SplatOp, ir.ViewLoadOp, ir.ViewStoreOp)
     ):

@@ -23,6 +23,7 @@ from tegula.analysis.collisions.footprints import SEVERAL, Footprint, Footprints
 from tegula.analysis.collisions.polynomials import Table
 from tegula.analysis.collisions.proofs import Needs, Proofs
 from tegula.analysis.effects import EffectsAnalysis
+from tegula.backends.gpu.passes.async_copies import names_rows
 from tegula.backends.gpu.passes.clusters.choice import Step
 from tegula.backends.gpu.passes.clusters.cuts import Axis, happens_once
 from tegula.backends.gpu.passes.pipelining.schedule import watches_other_programs
@@ -81,6 +82,7 @@ class _Collisions:
     def _needs_of(self, earlier: _Access, later: _Access) -> Needs | None:
         if isinstance(earlier.op, ir.ViewAccess) and isinstance(later.op, ir.ViewAccess):
             is_alike = earlier.axis == later.axis and earlier.op.view == later.op.view
+            is_alike &= not names_rows(earlier.op) and not names_rows(later.op)
             is_same_view = is_alike and not (earlier.loop and is_inside(earlier.op.view, earlier.loop))
             if not is_same_view or later.axis is None:
                 return None

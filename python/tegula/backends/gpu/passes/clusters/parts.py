@@ -22,6 +22,8 @@ def move_to_part(access: ir.ViewAccess, axis: int, block: ir.Value) -> None:
     builder, maker, shape = ir.Builder(access), access.maker, ir.shape_of(access.tile)
     view = f"!tile.view<{ir.make_type(ir.element_of(access.tile), shape)}>"
     access.view = ir.Builder.after(maker, maker).rebuild(maker, maker.operands, [view]).result
+    if ir.shape_of(access.offsets[axis]):  # The rows that it names have been cut already.
+        return
     offsets, distance = access.offsets, builder.op(ir.MulIOp, block, builder.constant(shape[axis], "i32"))
     offsets[axis] = builder.op(ir.AddIOp, offsets[axis], distance)
     access.offsets = offsets

@@ -202,10 +202,11 @@ def schedule(loop: ir.Loop, effects: EffectsAnalysis) -> Schedule | None:
     deferred = deferrable_waits(loop, rings)
     # With no spare slot, a copy starts only when the iteration has read its own; alone, it overlaps nothing.
     has_late_mmas = any(isinstance(op, ir.TCMMAOp) for ring in rings for op in accesses_to(ring))
+    operands = [ring for ring in rings if any(isinstance(op, ir.DotLike) for op in accesses_to(ring))]
     read_late = (
         bool(deferred)
         or has_late_mmas
-        or (len(rings) == len(loads) and any(map(_is_long, ir.find(loop, ir.WaitDotsOp))))
+        or (len(operands) == len(loads) and any(map(_is_long, ir.find(loop, ir.WaitDotsOp))))
     )
 
     def behind(users: list[Load]) -> list[ir.LoadOp]:

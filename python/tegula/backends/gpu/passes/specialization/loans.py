@@ -77,6 +77,7 @@ def _double_results(kernel: ir.FuncOp, every: list[Shared]) -> None:
     """With two buffers for a result, the next dot runs while the consumer reads the last."""
     top, matrices = ir.operations_of(kernel.body), [each for each in every if is_tmem(each.allocs[0].result)]
     spans = {each: _top_level_span(each, top) for each in matrices}
+    landing = max((columns_of(op.landing) for op in ir.find(kernel, ir.TCScaledMMAOp)), default=0)
 
     def columns(owner: Role, place: int) -> int:
         live = (each for each in matrices if each.owner == owner and place in spans[each])
@@ -85,7 +86,7 @@ def _double_results(kernel: ir.FuncOp, every: list[Shared]) -> None:
     def fits() -> bool:
         places = {span.start for span in spans.values()}
         need = sum(max(columns(owner, place) for place in places) for owner in Role)
-        return need <= chip_of(kernel).tensor_columns
+        return need + landing <= chip_of(kernel).tensor_columns
 
     for shared in sorted(matrices, key=lambda each: -len(loops_around(each.allocs[0]))):
         loops = [loop for op in shared.accesses for loop in loops_around(op)]
