@@ -1,6 +1,7 @@
 #include "tegula/Target/Target.h"
 
 #include "Errors.h"
+#include "LiveRanges.h"
 #include "Workarounds.h"
 
 #include "llvm/Config/llvm-config.h"
@@ -160,6 +161,12 @@ std::string optimize(const std::string &ir, const Machine &machine, const std::s
   builder.registerFunctionAnalyses(functions);
   builder.registerLoopAnalyses(loops);
   builder.crossRegisterProxies(loops, functions, callGraph, modules);
+  builder.registerPipelineParsingCallback(
+      [](StringRef name, FunctionPassManager &passes, ArrayRef<PassBuilder::PipelineElement>) {
+        if (name == "shorten-live-ranges")
+          passes.addPass(ShortenLiveRanges());
+        return name == "shorten-live-ranges";
+      });
   ModulePassManager passes;
   check(builder.parsePassPipeline(passes, pipeline));
   passes.run(*job.module, modules);

@@ -22,8 +22,15 @@ from tegula.backends.nvidia.ptxas_bugs import avoid_ptxas_bugs
 from tegula.errors import CompilationError, OutOfResources
 
 # The lowering has already merged, hoisted and dropped what it can, and ptxas does the rest.
-_CLEAN_UP = "function(early-cse,instcombine<no-verify-fixpoint>,simplifycfg,adce)"
+_CLEAN_UP = "function(early-cse,instcombine<no-verify-fixpoint>,simplifycfg,adce,shorten-live-ranges)"
 _WITH_LIBRARIES = f"nvvm-reflect,function(simplifycfg),cgscc(inline,function(sroa)),globaldce,{_CLEAN_UP}"
+_SKIPPED = (
+    *("separate-const-offset-from-gep", "consthoist", "load-store-vectorizer", "nvptx-tag-invariant-loads"),
+    *("mergeicmps", "expand-memcmp", "replace-with-veclib", "partially-inline-libcalls", "objc-arc-contract"),
+    *("stack-coloring", "stack-slot-coloring", "stack-frame-layout"),
+    *("livedebugvalues", "removeredundantdebugvalues", "machine-sanmd"),
+)
+"""Passes of the code generator that find nothing to do in our code, and take a sixth of its time."""
 _FLUSH_DENORMALS = 'llvm.module_flags [#llvm.mlir.module_flag<override, "nvvm-reflect-ftz", 1 : i32>]'
 
 
@@ -75,7 +82,8 @@ def make_llvm(architecture: Architecture, module: ir.Module, metadata: Metadata)
 
 
 def make_ptx(architecture: Architecture, text: str, metadata: Metadata) -> str:
-    return cut_long_blocks(avoid_ptxas_bugs(llvm.load().emit(text, _machine(architecture), True, 1).decode()))
+    ptx = llvm.load().emit(text, _machine(architecture), True, 1, skipped=_SKIPPED).decode()
+    return cut_long_blocks(avoid_ptxas_bugs(ptx))
 
 
 def _assemble(architecture: Architecture, ptx: str, metadata: Metadata) -> toolchain.Assembled:
