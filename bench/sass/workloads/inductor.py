@@ -26,6 +26,13 @@ from ..absent_gpu import GPUS
 from ..launches import Launch, describe
 
 
+def _clear_indices(*args: Any, **kwargs: Any) -> None:
+    """In place of a kernel. PyTorch's own operators would follow the indices that it leaves unwritten."""
+    for each in args:
+        if isinstance(each, torch.Tensor) and not each.is_floating_point():
+            each.numpy().fill(0)
+
+
 def _intercept(record: Callable[[Launch], None]) -> None:
     def take(_: Any, name: str, source: str, device_str: str = "") -> Any:
         tuner = getattr(PyCodeCache.load(source), name)
@@ -40,7 +47,7 @@ def _intercept(record: Callable[[Launch], None]) -> None:
         given = meta["constants"] | options
         facts = {"aligned": aligned, "mutated": list(tuner.mutated_arg_names)}
         record(describe(short, tuner.fn, (), given, signature=meta["signature"], **facts))
-        return SimpleNamespace(run=lambda *args, **kwargs: None)
+        return SimpleNamespace(run=_clear_indices)
 
     h100 = DeviceProperties("cuda", 0, GPUS["sm_90"].multiprocessors, 90, 9, 65536, 2048, 1024, 32)
     DeviceProperties.create = lambda device: h100
