@@ -1,4 +1,4 @@
-add_library(TegulaTarget STATIC Codegen.cpp LiveRanges.cpp Loader.cpp Workarounds.cpp)
+add_library(TegulaTarget STATIC Codegen.cpp LiveRanges.cpp Loader.cpp Widenings.cpp Workarounds.cpp)
 target_link_libraries(TegulaTarget PRIVATE TegulaLLVM)
 target_compile_options(TegulaTarget PRIVATE -UNDEBUG -O1)
 

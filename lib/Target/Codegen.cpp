@@ -163,9 +163,14 @@ std::string optimize(const std::string &ir, const Machine &machine, const std::s
   builder.crossRegisterProxies(loops, functions, callGraph, modules);
   builder.registerPipelineParsingCallback(
       [](StringRef name, FunctionPassManager &passes, ArrayRef<PassBuilder::PipelineElement>) {
-        if (name == "shorten-live-ranges")
-          passes.addPass(ShortenLiveRanges());
-        return name == "shorten-live-ranges";
+        if (!name.consume_front("shorten-live-ranges<") || !name.consume_back(">"))
+          return false;
+        ShortenLiveRanges pass;
+        for (StringRef step : split(name, ';'))
+          if (step.getAsInteger(10, pass.steps.emplace_back()))
+            return false;
+        passes.addPass(std::move(pass));
+        return true;
       });
   ModulePassManager passes;
   check(builder.parsePassPipeline(passes, pipeline));

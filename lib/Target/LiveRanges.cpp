@@ -9,14 +9,18 @@
 
 #include "LiveRanges.h"
 
+#include "Widenings.h"
+
 #include "llvm/ADT/PostOrderIterator.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/IR/CFG.h"
 #include "llvm/IR/InlineAsm.h"
+#include "llvm/IR/InstIterator.h"
 #include "llvm/IR/Instructions.h"
 #include "llvm/IR/IntrinsicInst.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
 #include "llvm/IR/Module.h"
+#include "llvm/Transforms/Utils/Cloning.h"
 
 using namespace llvm;
 
@@ -27,6 +31,12 @@ namespace {
 constexpr int registerWeight = 4, predicateWeight = 1;
 /// These bound the search for instructions to move, and so keep the time linear.
 constexpr unsigned mostMoved = 48, mostUsers = 8;
+/// What ptxas needs beside the live values.
+constexpr int spareRegisters = 4;
+/// A step of occupancy is worth one more instruction in so many. No GPU has timed it.
+constexpr unsigned instructionsPerAdded = 8;
+/// Rather than spill, a value is made again by up to so many operations after its widening.
+constexpr unsigned deepestRecomputation = 3;
 
 bool hasAssembly(const Instruction &instruction, StringRef part) {
   auto *call = dyn_cast<CallInst>(&instruction);
@@ -259,14 +269,61 @@ private:
   int live = 0, peak = 0;
 };
 
-} // namespace
-
-PreservedAnalyses ShortenLiveRanges::run(Function &function, FunctionAnalysisManager &) {
+/// Returns the registers that it then needs.
+int schedule(Function &function) {
   Liveness liveness(function);
   int most = 0;
   for (BasicBlock &block : function)
     most = std::max(most, BlockScheduler(block, liveness).run());
-  function.addFnAttr("tegula.live-registers", std::to_string(most));
+  return most + spareRegisters;
+}
+
+struct Trial {
+  unsigned added;
+  int needed;
+};
+
+/// What `widenAgain` would do, on a copy.
+Trial tryWideningAgain(Function &function, unsigned depth) {
+  ValueToValueMapTy copies;
+  Function *copy = CloneFunction(&function, copies);
+  unsigned added = widenAgain(*copy, depth);
+  Trial trial{added, added ? schedule(*copy) : INT_MAX};
+  copy->eraseFromParent();
+  return trial;
+}
+
+/// The depth at which `widenAgain` is worth its instructions, if there is one.
+std::optional<unsigned> chooseDepth(Function &function, ArrayRef<int> steps, int needed) {
+  unsigned size = 0;
+  bool widens = false;
+  for (Instruction &instruction : instructions(function)) {
+    if (hasAssembly(instruction, "mma"))
+      return std::nullopt;
+    size += holderOf(&instruction) == &instruction && !isa<ExtractValueInst>(instruction);
+    widens |= isWidening(&instruction);
+  }
+  if (!widens || needed <= steps.front())
+    return std::nullopt;
+  Trial trial = tryWideningAgain(function, 0);
+  int gained = lower_bound(steps, needed) - lower_bound(steps, trial.needed);
+  if (gained > 0 && (needed > steps.back() || trial.added * instructionsPerAdded <= gained * size))
+    return 0;
+  if (needed > steps.back() &&
+      tryWideningAgain(function, deepestRecomputation).needed <= needed - needed / 8)
+    return deepestRecomputation;
+  return std::nullopt;
+}
+
+} // namespace
+
+PreservedAnalyses ShortenLiveRanges::run(Function &function, FunctionAnalysisManager &) {
+  int needed = schedule(function);
+  if (auto depth = chooseDepth(function, steps, needed)) {
+    widenAgain(function, *depth);
+    needed = schedule(function);
+  }
+  function.addFnAttr("tegula.registers", std::to_string(needed));
   return PreservedAnalyses::allInSet<CFGAnalyses>();
 }
 

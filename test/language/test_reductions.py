@@ -203,3 +203,56 @@ def test_every_copy_of_a_result_has_the_same_bits(target, rng, shape):
     (spread,) = evaluate({text: x}, {"x": x}, names={"lopsided": names["lopsided"]}).values()
     np.testing.assert_array_equal(spread, np.broadcast_to(spread[:, :1], shape))
     np.testing.assert_array_equal(spread[:, 0], spread[:, 0].clip(x.min(1), x.max(1)))
+
+
+@pytest.mark.parametrize(("shape", "warps"), [((64, 32), 4), ((16, 256), 4), ((128, 8), 1), ((24, 40), 2)])
+def test_threads_share_out_rows(target, rng, shape, warps):
+    x, expected = small(rng, "float32", shape), {}
+    for axis in (0, 1):
+        expected[f"tl.sum(x * (x + 1), {axis})"] = (x * (x + 1)).sum(axis)
+        expected[f"x - tl.max(x, {axis}, keep_dims=True)"] = x - x.max(axis, keepdims=True)
+        expected[f"tl.argmax(x, {axis})"] = x.argmax(axis).astype(np.int32)
+        expected[f"tl.cumsum(x, {axis})"] = x.cumsum(axis)
+    check(expected, {"x": x}, num_warps=warps)
+
+
+@pytest.mark.parametrize("name", ["int8", "uint16", "int64"])
+def test_a_whole_warp_combines_integers_of_any_width(target, rng, name):
+    x = sample(rng, name, (4, 64))
+    expected = {
+        f"tl.sum(x, 1, dtype=tl.{name})": x.sum(1, x.dtype),
+        "tl.sum((x > 0).to(tl.int64), 1)": (x > 0).sum(1),
+        "tl.xor_sum(x, 1)": np.bitwise_xor.reduce(x, 1),
+        f"tl.min(x, 1).to(tl.{name})": x.min(1),
+    }
+    check(expected, {"x": x})
+
+
+GATHERING = """
+r, c = tl.arange(0, 32)[:, None], tl.arange(0, 128)[None, :]
+sums, seen = (r + c).to(tl.float32), tl.zeros([32, 128], tl.float32)
+highest = seen - 99
+for start in range(0, n, 32):
+    on = start + r < n
+    v = tl.load(x + (start + r) * 128 + c, on, 50)
+    sums = tl.where(on, sums + v * v, sums) + 1
+    highest = tl.where(on, tl.maximum(v, highest), highest)
+    seen += v
+    tl.store(out + 384 + r * 128 + c, seen)
+tl.store(out + c, tl.sum(sums, 0, keep_dims=True))
+tl.store(out + 128 + c, tl.max(highest, 0, keep_dims=True))
+tl.store(out + 256 + c, tl.sum(seen, 0, keep_dims=True))
+"""
+
+
+@pytest.mark.parametrize("rows", [0, 70])
+def test_tiles_that_a_loop_gathers_for_a_reduction(target, rng, rows):
+    x, out = small(rng, "float32", (96, 128)), np.zeros((35, 128), np.float32)
+    kernel_of("x, out, n", GATHERING)[(1,)](x, out, rows)
+    trips = -(-rows // 32)
+    x[rows:] = 50
+    seen = x[: 32 * trips].reshape(-1, 32, 128).sum(0)
+    start = np.add.outer(np.arange(32), np.arange(128)) + trips
+    np.testing.assert_array_equal(out[0], start.sum(0) + (x[:rows] ** 2).sum(0))
+    np.testing.assert_array_equal(out[1], x[:rows].max(0, initial=-99))
+    np.testing.assert_array_equal(out[2:], [seen.sum(0), *seen])

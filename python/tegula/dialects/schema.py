@@ -74,6 +74,7 @@ class Operation:
         return isinstance(other, Operation) and self.raw == other.raw
 
     def __hash__(self) -> int:
+        """MLIR's, which changes with the operands and attributes: edit no operation that is a key."""
         return hash(self.raw)
 
     def __repr__(self) -> str:

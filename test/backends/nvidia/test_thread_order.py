@@ -54,7 +54,14 @@ PROVEN = {
     "in place": (update("x + c", "c < n"), update("x + c", "c < n", to="x + c + 1")),
     "at an unknown start": (update("x + n % 7 + c"), update("x + c + n", to="x + c + m")),
     "in order": (update("x + 511 - c"), update("x + 511 - c", to="x + c")),
-    "with no copies": (update("x + tl.arange(0, 128)"), update("x + tl.arange(0, 64)")),
+    "with no copies": (
+        update("x + tl.arange(0, 128)"),
+        update("x + tl.arange(0, 128)", to="x + 1 + tl.arange(0, 128)"),
+    ),
+    "with idle copies": (
+        update("x + tl.arange(0, 64)"),
+        f"v = tl.load(x + d); {fill(('d', None))}; tl.store(x + 64 + r * 32 + d, v)",
+    ),
     "in one layout": (update("x + r * 32 + d"), update("x + r * 32 + d", to="x + r + d * 16")),
     "permuted": (update("x + (c + 5) % 512"), update("x + (c + 5) % 512", to="x + c")),
     "padded": (
@@ -92,7 +99,11 @@ PROVEN = {
         fill((SLOTS, None), (f"{SLOTS} + 33", None)),
     ),
     "scalar stores": (fill(("n", None), ("48", None), ("m", None)), fill(("n", None), ("c", None))),
-    "other scalars": (update("x + n", to="x + n + 1"), update("x + n")),
+    "other scalars": (update("x + n", to="x + n + 1 + c"), update("x + n", to="x + n + c")),
+    "one scalar": (
+        update("x + n", to="x + m"),
+        "v = tl.load(x + n); tl.store(x + n, 1); tl.store(x + 64 + c, v)",
+    ),
     "another width": (
         update("x.to(tl.pointer_type(tl.int16)) + c"),
         update("x + c", to="x.to(tl.pointer_type(tl.int16)) + c"),
@@ -206,7 +217,8 @@ def test_arguments_that_share_a_storage_may_lie_anywhere(simulated):
 def test_copies_need_a_barrier_only_within_an_iteration(simulated):
     narrow = "tl.arange(0, 64)"
     for step, count in [(64, 1), (63, 2)]:
-        body = loop(f"0, n * 16, {step}", update(f"x + i + {narrow}"))
+        at = f"x + i + {narrow}"
+        body = loop(f"0, n * 16, {step}", f"v = tl.load({at}); m += tl.load({at}); tl.store({at}, v + m)")
         assert compiled_from(body).asm["tilegpu"].count("tilegpu.sync") == count
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from tegula.backends.nvidia.architectures import LANES, TMEM_COLUMNS, Architecture
@@ -57,3 +58,11 @@ class Occupancy(NamedTuple):
             return _SCHEDULER_REGISTERS // (warps * LANES) // _REGISTER_STEP * _REGISTER_STEP
         share = (self.architecture.shared_bytes + _RESERVED_BYTES) // (self.blocks + 1)
         return share // _SHARED_STEP * _SHARED_STEP - _RESERVED_BYTES
+
+
+@functools.lru_cache(maxsize=256)
+def register_steps(architecture: Architecture, warps: int, shared: int, limit: int) -> dict[int, int]:
+    """The most registers, up to `limit`, for each number of resident blocks, and that number. They ascend."""
+    counts = [*range(_REGISTER_STEP, limit, _REGISTER_STEP), limit]
+    most = {Occupancy(architecture, warps, count, shared).blocks: count for count in counts}
+    return {count: blocks for blocks, count in most.items()}

@@ -17,13 +17,14 @@ from tegula.backends.nvidia.architectures import LANES, MAX_THREADS, Architectur
 from tegula.backends.nvidia.chip import NvidiaChip
 from tegula.backends.nvidia.long_blocks import cut_long_blocks, is_very_long
 from tegula.backends.nvidia.lowering import lower
+from tegula.backends.nvidia.occupancy import register_steps
 from tegula.backends.nvidia.passes import to_tilegpu
 from tegula.backends.nvidia.ptxas_bugs import avoid_ptxas_bugs
 from tegula.errors import CompilationError, OutOfResources
 
 # The lowering has already merged, hoisted and dropped what it can, and ptxas does the rest.
-_CLEAN_UP = "function(early-cse,instcombine<no-verify-fixpoint>,simplifycfg,adce,shorten-live-ranges)"
-_WITH_LIBRARIES = f"nvvm-reflect,function(simplifycfg),cgscc(inline,function(sroa)),globaldce,{_CLEAN_UP}"
+_CLEAN_UP = "function(early-cse,instcombine<no-verify-fixpoint>,simplifycfg,adce,shorten-live-ranges<{}>)"
+_LINKING = "nvvm-reflect,function(simplifycfg),cgscc(inline,function(sroa)),globaldce,"
 _SKIPPED = (
     *("separate-const-offset-from-gep", "consthoist", "load-store-vectorizer", "nvptx-tag-invariant-loads"),
     *("mergeicmps", "expand-memcmp", "replace-with-veclib", "partially-inline-libcalls", "objc-arc-contract"),
@@ -37,6 +38,14 @@ _FLUSH_DENORMALS = 'llvm.module_flags [#llvm.mlir.module_flag<override, "nvvm-re
 def _machine(architecture: Architecture) -> Any:
     return llvm.load().Machine(
         "nvptx64-nvidia-cuda", architecture.ptx_target, f"+ptx{architecture.ptx_version}"
+    )
+
+
+def _register_steps(architecture: Architecture, metadata: Metadata) -> dict[int, int]:
+    warps = metadata.gpu.threads // LANES
+    budget = NvidiaChip.of(architecture).register_budget(warps)
+    return register_steps(
+        architecture, warps, metadata.shared, min(budget, metadata.options.maxnreg or budget)
     )
 
 
@@ -66,10 +75,10 @@ def make_llvm(architecture: Architecture, module: ir.Module, metadata: Metadata)
         flags = ir.parse_module(_FLUSH_DENORMALS)
         ir.Builder(lowered.body).clone(ir.operations_of(flags.body)[0])
     text = ir.to_llvm_ir(lowered, is_verified=True)
+    steps = ";".join(map(str, _register_steps(architecture, metadata)))
+    pipeline = _LINKING * bool(libraries) + _CLEAN_UP.format(steps)
     try:
-        text = llvm.load().optimize(
-            text, _machine(architecture), _WITH_LIBRARIES if libraries else _CLEAN_UP, libraries
-        )
+        text = llvm.load().optimize(text, _machine(architecture), pipeline, libraries)
     except RuntimeError as error:
         if not metadata.options.extern_libs:
             raise
@@ -78,6 +87,7 @@ def make_llvm(architecture: Architecture, module: ir.Module, metadata: Metadata)
         name for name in external if re.search(rf'^declare .*@"?{re.escape(name)}"?\(', text, re.M)
     ]:
         raise CompilationError(f"neither libdevice nor extern_libs has the function {missing[0]}")
+    metadata.backend["needed_registers"] = max(map(int, re.findall(r'"tegula.registers"="(\d+)"', text)))
     return text
 
 
@@ -96,6 +106,16 @@ def _assemble(architecture: Architecture, ptx: str, metadata: Metadata) -> toolc
     if assembled.usage["spill_bytes"] and assembled.usage["registers"] < limit and not options.maxnreg:
         # ptxas spills for the sake of occupancy, and once it must spill at all it may drop to 32 registers.
         return toolchain.assemble(ptx, architecture.processor, ["--minnctapersm=1", *flags])
+    if "mma" in ptx or options.maxnreg or assembled.usage["spill_bytes"]:
+        return assembled
+    # ptxas also spends registers on a longer schedule, though more resident warps would hide that latency.
+    needed = metadata.backend.get("needed_registers", limit)
+    step, blocks = next(
+        (x for x in _register_steps(architecture, metadata).items() if x[0] >= needed), (limit, 1)
+    )
+    if step < assembled.usage["registers"]:
+        tighter = toolchain.assemble(ptx, architecture.processor, [f"--minnctapersm={blocks}", *flags])
+        return assembled if tighter.usage["spill_bytes"] else tighter
     return assembled
 
 

@@ -1,9 +1,9 @@
-"""The layouts that every GPU asks for: coalesced accesses, and dots without tensor cores."""
+"""The layouts that every GPU asks for: coalesced accesses, scans, and dots without tensor cores."""
 
 from __future__ import annotations
 
 from tegula.backends.gpu.configuration import Partition
-from tegula.backends.gpu.layouts.algebra import log2
+from tegula.backends.gpu.layouts.algebra import bits_of, log2, union
 from tegula.backends.gpu.layouts.linear import RegisterLayout, Shape, positions
 
 
@@ -35,6 +35,26 @@ def coalesced(
             first, beyond = first[: log2(line // length)], first[log2(line // length) :]
         later += where.bits(each)[max(split, skipped) :] if split else []
     return partition.spread(shape, first + beyond + later)
+
+
+def for_scan(layout: RegisterLayout, axis: int, inner: int, line: int) -> RegisterLayout:
+    """A coalesced layout, with as few threads along `axis` as it can have, and those far apart.
+
+    Down 64 rows, 8 threads then hold rows 0 to 7, 8 to 15 and so on, and pass on one total each. The lanes
+    that read one `line` of elements together, which runs along `inner`, stay as they are.
+    """
+    where = layout.positions
+    if where.padded_axes or layout.copy_mask:
+        return layout
+    vector = layout.vector_length(inner, where.count)
+    kept = layout.lanes[: log2(max(1, line // vector))]
+    fixed = union(kept) | where.step(inner, vector - 1) | union(layout.threads) & ~where.masks[axis]
+    others = bits_of(where.count - 1 & ~fixed & ~where.masks[axis])
+    along = bits_of(where.masks[axis] & ~fixed)
+    needed = sum(not basis & fixed for basis in layout.threads)
+    spare = iter(others + along[len(along) - max(0, needed - len(others)) :])
+    threads = tuple(basis if basis & fixed else next(spare) for basis in layout.threads)
+    return RegisterLayout(layout.shape, threads, layout.lane_bits)
 
 
 def fma_result(shape: Shape, partition: Partition) -> RegisterLayout:

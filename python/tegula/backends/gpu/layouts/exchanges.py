@@ -45,7 +45,10 @@ def plan_exchange(source: RegisterLayout, target: RegisterLayout, size: int, chi
     held = [bit for bit in rest if bit & target.register_mask]
     if not vector:
         # With nothing in common, the reader can still take what neighbouring lanes wrote as one vector.
-        vector = [bit for bit in held if bit in writers][: log2(chip.vector_bytes // size)]
+        vector = [bit for bit in held if bit in writers]
+        # Or what different warps wrote, while their few lanes still reach different banks.
+        vector += [bit for bit in held if bit in source.warps][: writers.count(0)]
+        vector = vector[: log2(chip.vector_bytes // size)]
     while size << len(vector) < 4 and (others := [bit for bit in held + rest if bit not in vector]):
         vector.append(others[0])
     rest = [bit for bit in rest if bit not in vector]

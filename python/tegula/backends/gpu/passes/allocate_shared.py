@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tegula import ir
 from tegula.backends.gpu.chips import Chip
@@ -21,6 +21,8 @@ from tegula.errors import OutOfResources
 
 _PRIVATE_BYTES = 2 << 10
 """A kernel that needs no more in all reuses nothing, which saves the barrier before each reuse."""
+_STAGGERED_BYTES = 8 << 10
+"""Up to this, which costs no resident block, two exchanges in a row use different bytes for that reason."""
 ALL_TENSOR_MEMORY = range(-1 << 16, 0)
 
 
@@ -94,6 +96,19 @@ def place(blocks: Sequence[Block], apart: bool = False) -> int:
     return max((block.offset + block.size for block in blocks), default=0)
 
 
+def _staggered(blocks: dict[ir.Operation, Block]) -> dict[ir.Operation, Block]:
+    """Each scratch space lasts through the next, whose barrier then also frees it."""
+    spaces = {op: block for op, block in blocks.items() if isinstance(op, ir.ScratchOp)}
+    return {
+        op: replace(
+            block,
+            offset=0,
+            last=next((x.last for x in spaces.values() if op in spaces and x.first > block.last), block.last),
+        )
+        for op, block in blocks.items()
+    }
+
+
 def allocate_shared(module: ir.Module) -> None:
     kernel = ir.kernel_of(module)
     limit = chip_of(kernel).shared_bytes
@@ -104,6 +119,10 @@ def allocate_shared(module: ir.Module) -> None:
             break
     else:
         raise OutOfResources(total, limit, "shared memory", "Reduce the block sizes or num_stages.")
+    if not is_small and total <= _STAGGERED_BYTES:
+        staggered = _staggered(blocks)
+        if (room := place(list(staggered.values()))) <= _STAGGERED_BYTES:
+            blocks, total = staggered, room
     for op, block in blocks.items():
         ir.set_attribute(op, OFFSET, [block.offset, block.size])
     ir.set_attribute(ir.module_op(module), SHARED, total)

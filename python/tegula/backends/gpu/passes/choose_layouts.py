@@ -16,10 +16,12 @@ from typing import NamedTuple
 from tegula import ir
 from tegula.backends.gpu.configuration import partition_of
 from tegula.backends.gpu.layouts import anchors
+from tegula.backends.gpu.layouts.algebra import union
 from tegula.backends.gpu.layouts.encoding import contents_of
 from tegula.backends.gpu.layouts.exchanges import EXCHANGE_BYTES
 from tegula.backends.gpu.layouts.linear import RegisterLayout
 from tegula.backends.gpu.layouts.rearrangements import bit_mapping_of, reduction
+from tegula.backends.gpu.layouts.reductions import lanes_to_scatter, scattered
 from tegula.backends.gpu.marks import CONTIGUITY, VECTOR
 from tegula.backends.gpu.passes.measure_accesses import element_size
 
@@ -181,7 +183,16 @@ class LayoutChoice:
         return next(filter(None, map(self.layout_of, values)), None)
 
     def _default(self, value: ir.Value) -> RegisterLayout:
-        return anchors.coalesced(ir.shape_of(value), self._partition, length=4)
+        layout = anchors.coalesced(ir.shape_of(value), self._partition, length=4)
+        return self._for_scans([value], layout, len(layout.shape) - 1, 1)
+
+    def _for_scans(
+        self, data: list[ir.Value], layout: RegisterLayout, axis: int, line: int
+    ) -> RegisterLayout:
+        """Suits a layout to the first scan of the data's class."""
+        ops = (op for value in data for op in self._neighbours[self._root(value)])
+        scan = next((op for op in ops if isinstance(op, ir.ScanOp)), None)
+        return layout if scan is None else anchors.for_scan(layout, scan.axis, axis, line)
 
     def _known_or_default(self, alike: Sequence[ir.Value], insist: bool) -> RegisterLayout | None:
         return self._known(alike) or (self._default(alike[0]) if insist else None)
@@ -202,13 +213,24 @@ class LayoutChoice:
                 layout = self._for_buffer(op) if isinstance(op, (ir.ReadOp, ir.WriteOp)) else None
                 layout = layout or self._default((results or operands)[0])
         elif isinstance(op, ir.ReduceOp):
-            if not (layout := self._known_or_default(operands, insist)):
-                return None
-            rest = reduction(layout.shape, op.axis).result_layout(layout)
-            return OpLayouts([layout] * len(operands), [rest] * len(results))
+            return self._reduction(op, insist)
         else:
             return self._rearrangement(op, insist)
         return OpLayouts([layout] * len(operands), [layout] * len(results)) if layout else None
+
+    def _reduction(self, op: ir.ReduceOp, insist: bool) -> OpLayouts | None:
+        """Threads share out the results, unless something has asked for them in another layout by the end."""
+        operands, results = self._tiles[op]
+        if not (source := self._known_or_default(operands, insist)):
+            return None
+        rows = reduction(source.shape, op.axis).result_layout(source)
+        known = self._known(results)
+        leaves_warp = union(source.warps) & source.positions.masks[op.axis]
+        if rows.register_mask and rows.copy_mask and not known:
+            if not insist:
+                return None
+            rows = self._default(results[0]) if leaves_warp else scattered(rows, lanes_to_scatter(op, source))
+        return OpLayouts([source] * len(operands), [known or rows] * len(results))
 
     def _rearrangement(self, op: ir.Operation, insist: bool) -> OpLayouts | None:
         operands, results = self._tiles[op]
@@ -248,8 +270,9 @@ class LayoutChoice:
             # Further lines of a row cost no address arithmetic only if they are known to follow the first.
             is_solid = length > 1 and ir.attribute_of(op, CONTIGUITY, 1) >= shape[axis]
             return anchors.coalesced(shape, self._partition, axis, length, least, line * is_solid)
-        best = anchors.coalesced(shape, self._partition, axis, length)
         stored = [op.value] if isinstance(op, (ir.StoreOp, ir.AtomicStoreOp, ir.AtomicRMWOp)) else []
+        best = anchors.coalesced(shape, self._partition, axis, length)
+        best = self._for_scans(stored + results, best, axis, self._chip.line_bytes // size)
         data = self._known([op.expected, *results] if isinstance(op, ir.AtomicCASOp) else stored + results)
         if VECTOR not in op.attributes:
             return data or self._known(operands) or (best if insist else None)

@@ -24,14 +24,20 @@ from tegula.backends.gpu.layouts.rearrangements import (
     REARRANGEMENTS,
     folding,
     in_registers,
+    reduction,
     row_major,
     source_of,
 )
+from tegula.backends.gpu.layouts.reductions import (
+    Work,
+    across_warps,
+    lanes_to_scatter,
+    reading_totals,
+    scattered,
+    within_warp,
+)
 from tegula.backends.gpu.layouts.shuffles import prefers_shuffles
 from tegula.backends.gpu.passes.rewriting import is_volatile
-
-_LANE_READS_BITS = 2
-"""A thread reads up to four partial results as one vector."""
 
 
 def expand_exchanges(module: ir.Module) -> None:
@@ -75,6 +81,21 @@ def _copy_combiner(builder: ir.Builder, source: ir.Combining, copy: ir.Combining
         builder.create(ir.GpuYieldOp, [renamed.get(value, value) for value in source.end.values])
 
 
+def fold(
+    builder: ir.Builder,
+    op: ir.ReduceOp | ir.ScanOp,
+    sources: Sequence[ir.Value],
+    bits: list[int],
+    partial: RegisterLayout,
+) -> list[ir.Value]:
+    """The part of `op` that combines along some bits of a position."""
+    attributes = {"axis": op.axis, "reverse": isinstance(op, ir.ScanOp) and op.reverse, "bits": bits}
+    types = [_type_like(value, partial) for value in sources]
+    made = builder.create(ir.FoldOp, sources, types, attributes, regions=1)
+    _copy_combiner(builder, op, made)
+    return made.results
+
+
 class _Expander:
     def __init__(self, partition: Partition) -> None:
         self._chip, self._layout_of = partition.chip, LayoutReader(partition)
@@ -82,8 +103,10 @@ class _Expander:
     def expand(self, op: ir.Operation) -> None:
         if isinstance(op, ir.ConvertOp):
             self._convert(op)
-        elif isinstance(op, (ir.ReduceOp, ir.ScanOp)):
-            self._combine(op)
+        elif isinstance(op, ir.ReduceOp):
+            self._reduce(op)
+        elif isinstance(op, ir.ScanOp):
+            self._scan(op)
         elif isinstance(op, ir.FlipOp):
             self._flip(op)
         elif isinstance(op, ir.CollectOp):
@@ -156,35 +179,47 @@ class _Expander:
             for use in uses:
                 use.replace(shared)
 
-    def _combine(self, op: ir.ReduceOp | ir.ScanOp) -> None:
+    def _reduce(self, op: ir.ReduceOp) -> None:
+        builder = ir.Builder(op)
+        layout, wanted = self._layout_of(op.sources[0]), self._layout_of(op.results[0])
+        along, lanes = layout.positions.masks[op.axis], lanes_to_scatter(op, layout)
+        work = Work(sum(-(-_size_of(x) // 4) for x in op.sources), len(ir.operations_of(op.body)) - 1)
+        may_gather = min(map(_size_of, op.sources)) >= self._chip.smallest_shuffled
+        if union(layout.warps) & along:
+            bits = bits_of(along & layout.register_mask) + bits_of(along & union(layout.lanes))
+            partial = scattered(folding(layout.shape, op.axis, union(bits)).result_layout(layout), lanes)
+            warps = partial.positions.padded_shape[op.axis]
+            made = across_warps(wanted, warps, work) if may_gather else wanted
+            totals = reading_totals(reduction(partial.shape, op.axis).source_layout(made), op.axis)
+            op.sources = self._exchange(builder, fold(builder, op, op.sources, bits, partial), totals)
+        else:
+            made = reduction(layout.shape, op.axis).result_layout(layout)
+            if made != wanted:
+                made = scattered(made, lanes)
+            elif may_gather:
+                made = within_warp(made, lanes, work)
+        for result in op.results if made != wanted else ():
+            uses, type_ = ir.uses_of(result), result.type
+            result.set_type(ir.make_type(_type_like(result, made)))
+            if uses:
+                convert = ir.Builder.after(op, op).create(ir.ConvertOp, [result], [type_])
+                for use in uses:
+                    use.replace(convert.result)
+                self._convert(convert)
+
+    def _scan(self, op: ir.ScanOp) -> None:
         builder, layout = ir.Builder(op), self._layout_of(op.sources[0])
         along = layout.positions.masks[op.axis]
         if not (across := union(layout.warps) & along):
             return
-        if isinstance(op, ir.ReduceOp):
-            bits = bits_of(along & layout.register_mask) + bits_of(along & union(layout.lanes))
-        else:
-            bits = bits_of(along & (across & -across) - 1)
+        bits = bits_of(along & (across & -across) - 1)
         partial = folding(layout.shape, op.axis, union(bits)).result_layout(layout)
-        common = {"axis": op.axis, "reverse": isinstance(op, ir.ScanOp) and op.reverse}
-        types = [_type_like(value, partial) for value in op.sources]
-        fold = builder.create(ir.FoldOp, op.sources, types, common | {"bits": bits}, regions=1)
-        _copy_combiner(builder, op, fold)
-
-        across = union(partial.warps) & partial.positions.masks[op.axis]
-        gathered = partial.gathered(across)
-        if isinstance(op, ir.ReduceOp):
-            # The lanes that hold copies by now share out what one vector leaves.
-            rest = iter(bits_of(across)[_LANE_READS_BITS:])
-            threads = (*(basis or next(rest, 0) for basis in gathered.lanes), *gathered.warps)
-            op.sources = self._exchange(
-                builder, fold.results, RegisterLayout(partial.shape, threads, partial.lane_bits)
-            )
-        else:
-            sources = op.sources + self._exchange(builder, fold.results, gathered)
-            scan = builder.create(ir.ScanAcrossOp, sources, [x.type for x in op.results], common, regions=1)
-            _copy_combiner(builder, op, scan)
-            ir.replace(op, *scan.results)
+        gathered = partial.gathered(union(partial.warps) & partial.positions.masks[op.axis])
+        sources = op.sources + self._exchange(builder, fold(builder, op, op.sources, bits, partial), gathered)
+        attributes = {"axis": op.axis, "reverse": op.reverse}
+        scan = builder.create(ir.ScanAcrossOp, sources, [x.type for x in op.results], attributes, regions=1)
+        _copy_combiner(builder, op, scan)
+        ir.replace(op, *scan.results)
 
     def _rearrange(self, op: ir.ShapeOp | ir.ConcatOp) -> None:
         if in_registers(op, self._layout_of):

@@ -306,3 +306,7 @@ def insert_barriers(module: ir.Module) -> None:
     order = ThreadOrder(module, operations)
     _Hazards(kernel, operations, order).visit(kernel.body, frozenset())
     order.require_needs()
+    for barrier in (op for op in operations if isinstance(op, ir.BarrierOp)):
+        neighbours = ir.operations_of(barrier.block)
+        if (at := neighbours.index(barrier)) and isinstance(neighbours[at - 1], ir.SyncOp):
+            barrier.erase()  # The program asked for the one that it has just been given.

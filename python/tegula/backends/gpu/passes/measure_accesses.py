@@ -25,6 +25,8 @@ def measure_accesses(module: ir.Module) -> None:
     chip = chip_of(kernel)
     accesses = _tile_accesses(kernel)
     facts = AxisAnalysis(kernel, optimistic=True)
+    # Threads follow the axis that is all but surely contiguous, even where that is never proven.
+    likely = {op.pointer: _vector(op, facts, chip)[0] for op in accesses if _contiguity(op, facts) > 1}
     if facts.assumed:
         _prove_signs(module, facts, accesses, chip)
         facts = AxisAnalysis(kernel)
@@ -36,6 +38,8 @@ def measure_accesses(module: ir.Module) -> None:
             ir.set_attribute(op, CONTIGUITY, contiguity)
             limit = chip.atomic_length(op) if isinstance(op, ir.Atomic) else length
             ir.set_attribute(op, VECTOR, [axis, min(length, limit)])
+        elif op.pointer in likely:
+            ir.set_attribute(op, VECTOR, [likely[op.pointer], 1])
         if isinstance(op, (ir.LoadOp, ir.StoreOp)):
             _explain(op, facts, partition_of(op))
     for binary in ir.find(kernel, ir.Binary):
@@ -65,6 +69,10 @@ def _vector(op: ir.PointerAccess, facts: AxisAnalysis, chip: Chip) -> tuple[int,
     return axis, min(length, chip.vector_bytes // element_size(op))
 
 
+def _contiguity(op: ir.PointerAccess, facts: AxisAnalysis) -> int:
+    return max(axis.contiguity for axis in facts[op.pointer].axes)
+
+
 def _prove_signs(
     module: ir.Module, optimistic: AxisAnalysis, accesses: list[ir.PointerAccess], chip: Chip
 ) -> None:
@@ -81,7 +89,12 @@ def _prove_signs(
             math.prod(repeats_of(op, facts)) if isinstance(op, ir.LoadOp) else 1
         )
 
-    widened = [op for op in accesses if elements_at_once(op, optimistic) > elements_at_once(op, proven)]
+    widened = [
+        op
+        for op in accesses
+        if elements_at_once(op, optimistic) > elements_at_once(op, proven)
+        or _contiguity(op, optimistic) > _contiguity(op, proven) == 1
+    ]
     needed = _tiles_behind(kernel, widened) if widened else set()
     for op in ir.find(kernel, ir.Division):
         if op.is_signed and op.result in optimistic.assumed:

@@ -23,8 +23,12 @@ from tegula.analysis.collisions.proofs import Needs, Proofs
 from tegula.backends.gpu.configuration import partition_of
 from tegula.backends.gpu.layouts.encoding import LayoutReader
 from tegula.backends.gpu.layouts.linear import RegisterLayout
+from tegula.backends.gpu.marks import OWNED
 from tegula.backends.gpu.passes.preconditions import Preconditions
 from tegula.backends.gpu.passes.rewriting import is_volatile
+
+_BETWEEN_LANES = ir.InlineAsmOp, ir.LibCallOp, ir.FlipOp, ir.ConvertOp
+"""They may read another thread's registers."""
 
 
 class Site(NamedTuple):
@@ -42,9 +46,9 @@ def site_of(op: ir.Operation) -> Site | None:
     return Site(op) if isinstance(op, ir.PlainAccess) and not is_volatile(op) else None
 
 
-def threads_of(layout: RegisterLayout, writes: bool) -> Table:
-    """The one that touches each element. All that hold copies load it, but only the first stores it."""
-    if layout.copy_mask and not writes:
+def threads_of(layout: RegisterLayout, is_owned: bool) -> Table:
+    """The one that touches each element. If `is_owned`, that is the first of those that hold copies."""
+    if layout.copy_mask and not is_owned:
         return SEVERAL
     where = sum(
         x << shift
@@ -68,39 +72,68 @@ class ThreadOrder:
         self._footprints, self._reader_for = Footprints(), functools.cache(LayoutReader)
         self._layout_of = functools.cache(lambda op: self._reader_for(partition_of(op))(op.pointer))
         self._threads_of = functools.cache(threads_of)
+        self._may_be_owned = functools.cache(self._has_idle_copies)
+        self._owned: set[ir.PlainAccess] = set()
+        """The loads that an answer has left to the first of the threads that would hold copies."""
         self._footprint_of = functools.cache(self._find_footprint)
 
     def suffices(self, pairs: Sequence[tuple[Site, Site]]) -> bool:
         """Whether each thread's own order keeps every pair in order, given `needs`, which it may add to."""
-        needs = self.needs
+        needs, owned = self.needs, set[ir.PlainAccess]()
         for earlier, later in pairs:
-            if (found := self._needs_of(earlier, later.op)) is None:
+            found = self._needs_of(earlier, later.op, [])
+            if found is None and (loads := list(filter(self._may_be_owned, (earlier.op, later.op)))):
+                found = self._needs_of(earlier, later.op, loads)
+                owned.update(loads)
+            if found is None:
                 return False
             needs = needs if found <= needs else needs | found
         if needs is not self.needs and not self._preconditions.can_check(needs):
             return False
         self.needs = needs
+        self._owned |= owned
         return True
 
     def require_needs(self) -> None:
+        for load in self._owned:
+            ir.mark(load, OWNED)
         if self.needs:
             self._preconditions.require(self.needs)
 
-    def _needs_of(self, earlier: Site, later: ir.PlainAccess) -> Needs | None:
-        if all(op.writes and not self._layout_of(op).thread_mask for op in (earlier.op, later)):
+    def _needs_of(self, earlier: Site, later: ir.PlainAccess, owned: list[ir.PlainAccess]) -> Needs | None:
+        both = [(op, op.writes or op in owned) for op in (earlier.op, later)]
+        if all(is_owned and not self._layout_of(op).thread_mask for op, is_owned in both):
             return frozenset()  # The first thread makes both, wherever they point.
-        if (first := self._footprint_of(earlier.op)) is None or (second := self._footprint_of(later)) is None:
+        if (first := self._footprint_of(*both[0])) is None or (
+            second := self._footprint_of(*both[1])
+        ) is None:
             return None
         return self._proofs.needs(first, second, earlier.loop)
+
+    def _has_idle_copies(self, op: ir.PlainAccess) -> bool:
+        """Whether it is a load that several threads would make, of which only the first stores anything."""
+        if op.writes or not (idle := self._layout_of(op).copy_mask):
+            return False
+        pending, seen = ir.users_of(op.result), set()
+        while pending:
+            if (user := pending.pop()) in seen:
+                continue
+            seen.add(user)
+            if isinstance(user, (ir.Elementwise, ir.Rearrangement)) and not isinstance(user, _BETWEEN_LANES):
+                pending += (each for result in user.results for each in ir.users_of(result))
+            elif not isinstance(user, ir.StoreOp) or idle & ~self._layout_of(user).copy_mask:
+                return False
+        return True
 
     @functools.cached_property
     def _has_uniform_scalars(self) -> bool:
         return not any(map(may_tell_threads_apart, self._operations))
 
-    def _find_footprint(self, op: ir.PlainAccess) -> Footprint | None:
+    def _find_footprint(self, op: ir.PlainAccess, is_owned: bool) -> Footprint | None:
         if not self._has_uniform_scalars:
             return None
-        return self._footprints.of(op, self._threads_of(self._layout_of(op), op.writes))
+        return self._footprints.of(op, self._threads_of(self._layout_of(op), is_owned))
 
     def _stores(self) -> Iterator[Footprint]:
-        return filter(None, (self._footprint_of(op) for op in self._operations if isinstance(op, ir.StoreOp)))
+        stores = (op for op in self._operations if isinstance(op, ir.StoreOp))
+        return filter(None, (self._footprint_of(op, True) for op in stores))

@@ -8,7 +8,7 @@ from tegula import ir
 from tegula.backends.gpu.layouts.algebra import bits_of, span
 from tegula.backends.gpu.layouts.encoding import contents_of
 from tegula.backends.gpu.layouts.linear import RegisterLayout
-from tegula.backends.gpu.marks import VECTOR
+from tegula.backends.gpu.marks import OWNED, VECTOR
 from tegula.backends.gpu.passes.rewriting import is_volatile
 from tegula.backends.nvidia.chip import UNIFORM
 from tegula.backends.nvidia.lowering.buffers import starts_of
@@ -52,11 +52,12 @@ def _load(kernel: GpuKernel, op: ir.LoadOp) -> Tile:
     vector = vector_of(op, layout)
     suffix, words = word_form(type, len(vector))
     opcode = f"ld{_qualifiers(op)}{suffix} {operand_list(0, len(words))}"
+    takes_part = kernel.is_owner(layout) if OWNED in op.attributes else code.constant(1, "i1")
     result: Tile = {}
     done: dict[tuple[Reg, ...], list[Reg]] = {}
     for first in (register for register in layout.registers if not register & vector[-1]):
         fill = code.to_words([other[first | i] if other else code.constant(0, type) for i in vector])
-        key = pointer[first], is_active(kernel, layout, first, mask), *fill
+        key = pointer[first], code.both(takes_part, is_active(kernel, layout, first, mask)), *fill
         if key not in done:
             base, address = split_address(key[0], len(words))
             loaded = kernel.guarded(key[1], f"{opcode}, {address};", words, base, otherwise=fill)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tegula import ir
-from tegula.backends.gpu.layouts.algebra import bits_of, log2, union
+from tegula.backends.gpu.layouts.algebra import bits_of, log2, span, union
 from tegula.backends.gpu.layouts.linear import RegisterLayout
 from tegula.backends.gpu.layouts.rearrangements import BitMapping, folding, reduction
 from tegula.backends.nvidia.architectures import LANES
@@ -17,6 +17,8 @@ from tegula.backends.nvidia.lowering.elementwise import FUNCTIONS, assemble
 from tegula.backends.nvidia.lowering.emitter import Reg
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile
 from tegula.backends.nvidia.lowering.pairs import combine_registers
+from tegula.backends.nvidia.lowering.scalars import width_of
+from tegula.backends.nvidia.lowering.totals import REDUX, has_redux, is_fusible, redux, sum_in_chains
 from tegula.errors import CompilationError
 
 _Row = Sequence[Reg]
@@ -25,10 +27,6 @@ _Rows = dict[int, _Row]
 _Halves = dict[int, tuple[_Row, _Row, Reg]]
 
 _COMMUTATIVE = ir.AddIOp, ir.AddFOp, ir.MulIOp, ir.MulFOp, ir.Bitwise, ir.IntegerExtreme, ir.FloatExtreme
-_REDUX: dict[type[ir.Operation], str] = {
-    **{ir.AddIOp: "add.s32", ir.AndIOp: "and.b32", ir.OrIOp: "or.b32", ir.XOrIOp: "xor.b32"},
-    **{ir.MinSIOp: "min.s32", ir.MinUIOp: "min.u32", ir.MaxSIOp: "max.s32", ir.MaxUIOp: "max.u32"},
-}
 _IDENTITIES: dict[type[ir.Operation], float] = {ir.AddIOp: 0, ir.AddFOp: -0.0, ir.MulIOp: 1, ir.MulFOp: 1.0}
 
 
@@ -59,7 +57,7 @@ class _Combiner:
             and set(ops[0].operands) == set(self._parameters)
             and self._results[0] == ops[0].result
         )
-        self._redux = _REDUX.get(type(ops[0])) if self._commutes else None
+        self._redux = REDUX.get(type(ops[0])) if self._commutes else None
 
     def _function_of(self, op: ir.Operation) -> Callable[[_Row], _Row]:
         if isinstance(op, ir.InlineAsmOp):
@@ -116,53 +114,83 @@ class _Combiner:
             halves[register] = low, high, is_real
         return halves
 
+    def _swapped_halves(self, layout: RegisterLayout, rows: _Rows, bit: int, row: int) -> _Halves:
+        """Of two rows, the lower of two lanes gets both halves of one, and the upper those of the other."""
+        kernel, code, rest = self._kernel, self._code, layout.without(bit)
+        is_high, distance = kernel.thread_bit(layout, bit), code.constant(1 << layout.lanes.index(bit))
+        halves: _Halves = {}
+        for register in rest.without(row).registers:
+            first, second = rows[register], rows[register | row]
+            received = [code.shuffle("bfly", x, distance) for x in self._choose(is_high, first, second)]
+            is_real = kernel.is_inside(rest, register | bit, [self._axis])
+            if self._commutes and is_real.number == 1:
+                halves[register] = self._choose(is_high, second, first), received, is_real
+            else:
+                low, high = self._choose(is_high, received, first), self._choose(is_high, second, received)
+                halves[register] = low, high, is_real
+            code.force(received)
+        return halves
+
     def _fold(self, bits: Sequence[int], kept: BitMapping) -> list[Tile]:
         layout, rows, lanes = self._layout, _rows(self._sources), self._layout.lanes
         # A scan takes up each step of its fold. Otherwise the first lane's result will do.
         is_shared = any(isinstance(user, ir.ScanAcrossOp) for user in ir.users_of(self._op.sources[0]))
         own = [bit for bit in bits if bit & layout.register_mask]
-        if self._commutes and own and not is_shared and self._axis not in layout.positions.padded_axes:
-            step = ir.operations_of(self._op.body)[0]
-            tile = combine_registers(
-                self._kernel, step, layout, self._sources[0], own, FUNCTIONS[type(step)](self._kernel, step)
-            )
-            if tile is not None:
-                layout, rows, bits = (
-                    layout.without(sum(own)),
-                    _rows([tile]),
-                    [bit for bit in bits if bit not in own],
-                )
+        if own and not is_shared and (tile := self._fold_registers(own)):
+            layout, rows = layout.without(sum(own)), _rows([tile])
+            bits = [bit for bit in bits if bit not in own]
+        result = self._kernel.layout_of(self._op.results[0])
+        # The lanes that the result has rows in, where the source had a part of the axis.
+        scattered = {
+            bit: kept.sources[row]
+            for bit, row in zip(lanes, result.lanes, strict=True)
+            if row and bit in bits
+        }
         for at, bit in enumerate(bits):
-            if set(bits[at:]) == set(layout.lanes) and (whole := self._by_redux(layout, rows)):
+            if set(bits[at:]) == set(lanes) and not scattered and (whole := self._by_redux(layout, rows)):
                 rows = whole
                 break
-            rows = {
-                register: self._merge(*pair)
-                for register, pair in self._halves(layout, rows, bit, is_shared).items()
-            }
-            layout = layout.without(bit)
+            if bit in scattered:
+                threads = tuple(scattered[bit] if basis == bit else basis for basis in layout.threads)
+                rest = RegisterLayout(layout.shape, threads, layout.lane_bits, layout.absent | bit)
+                halves = self._swapped_halves(layout, rows, bit, scattered[bit])
+            else:
+                rest, halves = layout.without(bit), self._halves(layout, rows, bit, is_shared)
+            layout, rows = rest, {register: self._merge(*pair) for register, pair in halves.items()}
         is_ordered = not self._commutes or self._axis in layout.positions.padded_axes
-        folded = sum(1 << lane for lane, basis in enumerate(lanes) if basis in bits)
-        if (
-            isinstance(self._op, ir.ReduceOp) and is_ordered and folded and not is_shared
-        ):  # A fold's first lane is its owner.
+        folded = sum(
+            1 << lane for lane, basis in enumerate(lanes) if basis in bits and basis not in scattered
+        )
+        # A fold's first lane is its owner.
+        if isinstance(self._op, ir.ReduceOp) and is_ordered and folded and not is_shared:
             first = self._code.bitwise("and", self._kernel.thread, LANES - 1 & ~folded)
             rows = {
                 register: [self._code.shuffle("idx", x, first) for x in row] for register, row in rows.items()
             }
-        result = self._kernel.layout_of(self._op.results[0])
         return _tiles({register: rows[at] for register, at in kept.source_positions(result).items()})
 
-    def _by_redux(self, layout: RegisterLayout, rows: _Rows) -> _Rows | None:
-        """One instruction combines the 32-bit integers of all lanes (PTX ISA, "redux.sync")."""
-        if (
-            self._redux is None
-            or self._sources[0][0].type != "i32"
-            or self._axis in layout.positions.padded_axes
-        ):
+    def _fold_registers(self, bits: Sequence[int]) -> Tile | None:
+        """In another order than bit by bit, where the combiner allows one and that is shorter."""
+        kernel, layout, tile = self._kernel, self._layout, self._sources[0]
+        if not self._commutes or self._axis in layout.positions.padded_axes:
             return None
-        text = f"redux.sync.{self._redux} $0, $1, 0xffffffff;"
-        return {register: self._code.assembly(text, ["i32"], *row) for register, row in rows.items()}
+        step = ir.operations_of(self._op.body)[0]
+        function = FUNCTIONS[type(step)](kernel, step)
+        if paired := combine_registers(kernel, step, layout, tile, bits, function):
+            return paired
+        if not isinstance(step, ir.AddFOp) or width_of(tile[0].type) < 32 or not is_fusible(tile[0]):
+            return None
+        return {
+            first: sum_in_chains(self._code, [tile[first | part] for part in span(bits)], function)
+            for first in layout.without(sum(bits)).registers
+        }
+
+    def _by_redux(self, layout: RegisterLayout, rows: _Rows) -> _Rows | None:
+        if self._redux is None or self._axis in layout.positions.padded_axes:
+            return None
+        if not has_redux(self._redux, self._sources[0][0].type):
+            return None
+        return {register: [redux(self._code, self._redux, x)] for register, (x,) in rows.items()}
 
     def fold(self, bits: Sequence[int]) -> list[Tile]:
         return self._fold(bits, folding(self._layout.shape, self._axis, union(bits)))
@@ -182,7 +210,8 @@ class _Combiner:
     def scan(self) -> list[Tile]:
         """At each bit, the later half of every group takes in the total of the earlier half.
 
-        A thread's contiguous vector takes in the same totals, so it gathers them in one carry.
+        A thread's contiguous vector takes in the same totals, so it gathers them in one carry, which then
+        runs through it.
         """
         layout, sources = self._layout, self._sources[: len(self._op.results)]
         code, bits = self._code, layout.positions.bits(self._axis)
@@ -198,20 +227,22 @@ class _Combiner:
                 totals, grouped = self._totals_of_warps(grouped.absent), grouped.gathered(across)
             halves = self._halves(grouped, totals, bit)
             grouped = grouped.without(bit)
-            for register in (layout if bit & vector else layout.without(vector)).registers:
+            for register in () if bit & vector else layout.without(vector).registers:
                 earlier, takes = self._earlier(layout, grouped, halves, register, bit)
                 if takes.number == 0:
-                    continue
-                if bit & vector:
-                    prefixes[register] = self._take(takes, earlier, prefixes[register])
                     continue
                 carry, has_carry = carries.get(register, (earlier, code.constant(0, "i1")))
                 more = self._choose(has_carry, self._apply(earlier, carry), earlier)
                 carries[register] = self._choose(takes, more, carry), code.bitwise("or", has_carry, takes)
             totals = {register: self._merge(*pair) for register, pair in halves.items()}
-        for register, own in prefixes.items():
-            if found := carries.get(register & ~vector):
-                prefixes[register] = self._take(found[1], found[0], own)
+        step = bits[0] if bits else 0
+        for register in sorted(prefixes, reverse=self._reverse):
+            previous = register + step if self._reverse else register - step
+            if previous & ~vector == register & ~vector and previous in prefixes and vector:
+                is_real = self._kernel.is_inside(layout, previous, [self._axis] if self._reverse else [])
+                prefixes[register] = self._take(is_real, prefixes[previous], prefixes[register])
+            elif found := carries.get(register & ~vector):
+                prefixes[register] = self._take(found[1], found[0], prefixes[register])
         return _tiles(prefixes)
 
     def _take(self, condition: Reg, earlier: _Row, own: _Row) -> _Row:

@@ -66,7 +66,9 @@ def _print(kernel: GpuKernel, op: ir.PrintOp) -> None:
 
 
 def _in_any_thread(code: Scalars, condition: Reg) -> Reg:
-    return code.assembly("bar.red.or.pred $0, 0, $1;", ["i1"], condition)[0]
+    (found,) = code.assembly("bar.red.or.pred $0, 0, $1;", ["i1"], condition)
+    # Only the vote tells ptxas that a branch on it splits no warp. Later shuffles then need no slow path.
+    return code.assembly("vote.sync.any.pred $0, $1, 0xffffffff;", ["i1"], found)[0]
 
 
 def _assert(kernel: GpuKernel, op: ir.AssertOp) -> None:

@@ -187,10 +187,47 @@ def _absolute(kernel: GpuKernel, op: ir.AbsIOp) -> Function:
     return lambda x: code.intrinsic("smax", x, code.sub(code.constant(0, x.type), x))
 
 
+def _counted(x: Reg) -> tuple[Reg | None, int]:
+    """An integer, or the 32 bits that it was widened from, as a base and a small constant."""
+    x = x.operands[0] if x.name == "llvm.sext" and x.operands[0].type == "i32" else x
+    return (x.base, x.addend) if abs(x.addend) < 1 << 30 and width_of(x.type) >= 32 else (None, 0)
+
+
+def _matching(kernel: GpuKernel, op: ir.Comparison) -> Function | None:
+    """`base + c == target` as `c == target - base`, in 32 bits, where many elements differ only in c."""
+    code, lhs, rhs = kernel.code, kernel.tiles[op.lhs], kernel.tiles[op.rhs]
+    is_swapped = len(set(lhs.values())) < len(set(rhs.values()))
+    pairs = {(rhs[r], x) if is_swapped else (x, rhs[r]) for r, x in lhs.items()}
+    shared = {(_counted(x)[0], target) for x, target in pairs}
+    if len(pairs) < _FEW_COORDINATES * len(shared) or not all(
+        base and target.base for base, target in shared
+    ):
+        return None
+
+    def fits(wide: Reg) -> Reg:
+        return code.compare("eq", code.resize(code.resize(wide, "i32"), "i64", signed=True), wide)
+
+    @functools.cache
+    def distance(base: Reg, target: Reg) -> Reg:
+        difference = code.sub(code.resize(target, base.type), base)
+        if target.type == "i32":
+            return difference
+        is_near = fits(difference if base.type == "i64" else target)
+        return code.select(is_near, code.resize(difference, "i32"), -1 << 31)
+
+    def apply(a: Reg, b: Reg) -> Reg:
+        base, addend = _counted(b if is_swapped else a)
+        return code.compare(op.predicate, distance(base, a if is_swapped else b), addend)
+
+    return apply
+
+
 def _compare(kernel: GpuKernel, op: ir.Comparison) -> Function:
     code, predicate = kernel.code, op.predicate
-    if predicate not in ("slt", "sge") or not ir.shape_of(op.result):
+    if predicate not in ("eq", "ne", "slt", "sge") or not ir.shape_of(op.result):
         return functools.partial(code.compare, predicate)
+    if predicate in ("eq", "ne"):
+        return _matching(kernel, op) or functools.partial(code.compare, predicate)
     repeats = _repeats(kernel, op)
     coordinates = {x for register, x in kernel.tiles[op.lhs].items() if not register & repeats}
     bounds = set(kernel.tiles[op.rhs].values())

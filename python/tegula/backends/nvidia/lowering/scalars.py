@@ -46,6 +46,11 @@ def _ones_of_sum(a: int, b: int) -> int:
     return (1 << (a + b).bit_length()) - ((a | b) & -(a | b))
 
 
+def _ones_of_product(ones: int, factor: int) -> int:
+    product = ones * factor
+    return product if factor.bit_count() == 1 else (1 << product.bit_length()) - 1 & -(product & -product)
+
+
 def _within(node: Reg, ones: int) -> Reg:
     """Notes the bits that may be set, unless the sign is among them."""
     if node.type != "i1" and 0 <= ones < 1 << width_of(node.type) - 1:
@@ -107,8 +112,8 @@ class Scalars(ThreadEmitter):
         if b.base is not None:
             return self.pure("llvm.mul", a.type, a, b)
         base = a.base if b.number == 1 else a.base and self.pure("llvm.mul", a.type, a.base, b)
-        if base and a.base and a.base.ones >= 0 and b.number > 0 and b.number.bit_count() == 1:
-            _within(base, a.base.ones * b.number)
+        if base and a.base and a.base.ones >= 0 and b.number > 0:
+            _within(base, _ones_of_product(a.base.ones, b.number))
         return self._displaced(base if b.number else None, a.addend * b.number, a.type)
 
     def bitwise(self, name: str, a: Reg, b: Reg | int) -> Reg:
@@ -180,8 +185,11 @@ class Scalars(ThreadEmitter):
             return x
         if x.number is not None and before > 1:
             return self.constant(x.number if signed else x.number % (1 << before), type)
+        if before < after and x.base and x.addend > 0 and x.ones >= 0 and x.base.ones >= 0:
+            return self.add(self.resize(x.base, type, signed), x.addend)  # The sum does not wrap.
         name = "llvm.trunc" if after < before else "llvm.sext" if signed else "llvm.zext"
-        return _within(self.pure(name, type, x), x.ones)
+        ones = (1 << before) - 1 if name == "llvm.zext" and x.ones < 0 else x.ones
+        return _within(self.pure(name, type, x), ones)
 
     def bitcast(self, x: Reg, type: str) -> Reg:
         x = x.operands[0] if x.name == "llvm.bitcast" else x

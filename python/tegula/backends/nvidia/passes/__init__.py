@@ -7,6 +7,7 @@ from tegula.backends.gpu.passes.allocate_shared import allocate_shared
 from tegula.backends.gpu.passes.assign_layouts import assign_layouts
 from tegula.backends.gpu.passes.clusters import split_programs
 from tegula.backends.gpu.passes.expand_exchanges import expand_exchanges
+from tegula.backends.gpu.passes.fold_accumulators import fold_accumulators
 from tegula.backends.gpu.passes.insert_barriers import insert_barriers
 from tegula.backends.gpu.passes.measure_accesses import measure_accesses
 from tegula.backends.gpu.passes.pipelining import pipeline_loops, show_schedules
@@ -67,6 +68,7 @@ to_tilegpu = Pipeline(
     Pass(prefetch_fragments),
     Pass(simplify, "The last time: folders know nothing of layouts."),
     Pass(assign_layouts, "After pipelining, so that all that runs ahead is laid out for its copy."),
+    Pass(fold_accumulators, "The layouts decide what one thread holds."),
     Pass(expand_exchanges, "The layouts decide what leaves its warp."),
     Pass(complete_tma, "Once no pass moves or folds a TMA operation."),
     Pass(broadcast_scalars),
