@@ -95,7 +95,7 @@ def nearest_build(
             # Its results are those of another launch.
             return replace(
                 build, simulated=build.simulated | {"results": []}
-            ), f"; Triton compiles only {name}"
+            ), f"; beside {name}, since Triton's fails"
     return None
 
 

@@ -40,7 +40,8 @@ class _Tensor:
 def build(launch: Launch, arch: str, cache: Path, case: Case | None = None) -> builds.Build:
     try:
         compiled, seconds = builds.cpu_seconds(prepared(launch, arch, cache, _Tensor))
-    except Exception as error:  # A peer may raise anything.
+        counts = _simulate(case, compiled, arch) if case else {}
+    except Exception as error:  # A peer may raise anything, and the simulator may find a fault in its code.
         return builds.failure(error)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(compiled.asm["cubin"])
@@ -54,7 +55,7 @@ def build(launch: Launch, arch: str, cache: Path, case: Case | None = None) -> b
         shared=compiled.metadata.shared,
         warps=compiled.metadata.num_warps,
         seconds=seconds,
-        simulated=_simulate(case, compiled, arch) if case else {},
+        simulated=counts,
     )
 
 

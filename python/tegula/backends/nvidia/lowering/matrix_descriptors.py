@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from tegula.backends.gpu.layouts.encoding import contents_of
 from tegula.backends.gpu.layouts.linear import SharedLayout, positions
 from tegula.backends.nvidia.lowering.emitter import Reg
 from tegula.backends.nvidia.lowering.kernel import GpuKernel
+from tegula.backends.nvidia.lowering.scalars import Scalars
 from tegula.backends.nvidia.swizzles import row_width
 
 _ROWS_PER_CORE_MATRIX = 8
@@ -34,6 +36,19 @@ class MatrixDescriptor(NamedTuple):
     def high_word(self) -> int:
         """Bits 0 to 13 are the stride, bit 14 is the version, and bits 30 and 31 are the swizzle mode."""
         return self.stride_bytes // 16 | self.is_tcgen05 << 14 | {128: 1, 64: 2, 32: 3}[self.swizzle] << 30
+
+
+def _in_units(code: Scalars, address: Reg) -> Reg:
+    """Term by term, since all are multiples of 16. A slot's number then costs one multiply-add."""
+    base, units = address.base, code.constant(address.addend >> 4)
+    if base is None:
+        return units
+    if base.name == "llvm.add":
+        return functools.reduce(code.add, (_in_units(code, term) for term in base.operands), units)
+    if base.name == "llvm.mul" and (stride := base.operands[1].number) and stride % 16 == 0:
+        return code.add(code.mul(base.operands[0], stride // 16), units)
+    # In a cluster, the block's rank lies above the address.
+    return code.add(code.bitwise("and", code.bitwise("lshr", base, 4), 0x3FFF), units)
 
 
 class Descriptors:
@@ -64,8 +79,7 @@ class Descriptors:
     @property
     def address(self) -> Reg:
         """As the low word holds it: 14 bits, in units of 16 bytes."""
-        code = self._kernel.code
-        return code.bitwise("and", code.bitwise("lshr", self._start, 4), 0x3FFF)
+        return _in_units(self._kernel.code, self._start)
 
     def _bytes(self, across: int, k: int) -> int:
         where = positions(self._memory.shape)
