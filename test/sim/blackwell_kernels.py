@@ -154,3 +154,20 @@ def matmul_by_cluster(a, b, c, K, LAYOUT: gl.constexpr, MULTICAST: gl.constexpr)
     mbarrier.invalidate(loaded)
     mbarrier.invalidate(used)
     gl.store(c + offsets(total.shape, total.get_reg_layout()), total.load())
+
+
+@gluon.jit
+def peaks_of_rows(x, out, SHAPE: gl.constexpr):
+    held = blackwell.allocate_tensor_memory(gl.float32, SHAPE, blackwell.TensorMemoryLayout(SHAPE, 1))
+    layout: gl.constexpr = held.get_reg_layout()
+    held.store(gl.load(x + offsets(SHAPE, layout)))
+    _, peaks = held.load_max(abs=True)
+    gl.store(out + gl.arange(0, SHAPE[0], peaks.type.layout), peaks)
+
+
+@gluon.jit
+def bytes_through_shared_memory(x, out, STORED: gl.constexpr, LOADED: gl.constexpr):
+    """The layouts make it worth Triton's while to transpose with stmatrix and ldmatrix."""
+    by_columns: gl.constexpr = gl.SwizzledSharedLayout(16, 1, 1, [0, 1])
+    staged = gl.allocate_shared_memory(gl.int8, [32, 32], by_columns, gl.load(x + offsets([32, 32], STORED)))
+    gl.store(out + offsets([32, 32], LOADED), staged.load(LOADED))

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e5m2, float8_e8m0fnu
+from triton.experimental.gluon import language as gl
 
 from sim import blackwell_kernels as kernels
 from sim.device import Reported, TensorMap
@@ -163,3 +164,22 @@ def test_pairs_of_floats_and_their_reductions(rng):
     np.testing.assert_array_equal(out, x * x.max() + abs(x).min() - x.sum())
     assert "f32x2" in kernel.ptx
     assert "redux.sync.max.f32" in kernel.ptx
+
+
+def test_a_load_that_reduces(rng):
+    x, out = rng.standard_normal((128, 32), np.float32), np.zeros(128, np.float32)
+    kernel = run_triton(kernels.peaks_of_rows, "sm_103", 1, x, out, SHAPE=x.shape)
+    np.testing.assert_array_equal(out, abs(x).max(1))
+    assert "tcgen05.ld.red" in kernel.ptx
+
+
+@pytest.mark.parametrize("instruction", ["stmatrix.sync.aligned.m16n8", "ldmatrix.sync.aligned.m16n16"])
+def test_matrices_of_bytes(instruction, rng):
+    accumulator = gl.NVMMADistributedLayout([2, 0], [1, 1], [16, 8])
+    plain = gl.BlockedLayout([1, 1], [1, 32], [1, 1], [1, 0])
+    stores = instruction.startswith("st")
+    layouts = {"STORED": accumulator if stores else plain, "LOADED": plain if stores else gl.DotOperandLayout(0, accumulator, 4)}
+    x, out = rng.integers(-128, 128, (2, 32, 32), np.int8)
+    kernel = run_triton(kernels.bytes_through_shared_memory, "sm_120", 1, x, out, **layouts, num_warps=1)
+    np.testing.assert_array_equal(out, x)
+    assert instruction in kernel.ptx
