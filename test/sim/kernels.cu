@@ -154,6 +154,9 @@ KERNEL producer_and_consumer(const int *x, int *out, int rounds) {
     full.arrive_and_wait();
     if (threadIdx.x >= 32)
       out[32 * round + threadIdx.x - 32] = buffer[63 - threadIdx.x];
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
     empty.arrive_and_wait();
   }
 }

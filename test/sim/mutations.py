@@ -1,4 +1,4 @@
-"""Loads seeded mutations of PTX files: `python -m engine.mutations SEED COUNT FILE...`."""
+"""Loads seeded mutations of PTX files: `python -m sim.mutations ARCH SEED COUNT FILE...`."""
 
 import random
 import re
@@ -47,10 +47,10 @@ def tokens_of(text):
     return re.findall(rb"[.%$]?[\w:$]+\s*|\S\s*", code)
 
 
-def main(seed, count, *files):
+def main(arch, seed, count, *files):
     corpus = [tokens_of(Path(file).read_bytes()) for file in files]
     outcomes = Counter()
-    with loaded(ptx_of("")):
+    with loaded(ptx_of("", arch), arch):
         for number in range(int(seed), int(seed) + int(count)):
             print(number, file=sys.stderr)  # If this crashes or hangs, the last line is the seed.
             rng = random.Random(number)

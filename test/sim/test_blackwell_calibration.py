@@ -178,7 +178,10 @@ def test_matrices_of_bytes(instruction, rng):
     accumulator = gl.NVMMADistributedLayout([2, 0], [1, 1], [16, 8])
     plain = gl.BlockedLayout([1, 1], [1, 32], [1, 1], [1, 0])
     stores = instruction.startswith("st")
-    layouts = {"STORED": accumulator if stores else plain, "LOADED": plain if stores else gl.DotOperandLayout(0, accumulator, 4)}
+    layouts = {
+        "STORED": accumulator if stores else plain,
+        "LOADED": plain if stores else gl.DotOperandLayout(0, accumulator, 4),
+    }
     x, out = rng.integers(-128, 128, (2, 32, 32), np.int8)
     kernel = run_triton(kernels.bytes_through_shared_memory, "sm_120", 1, x, out, **layouts, num_warps=1)
     np.testing.assert_array_equal(out, x)

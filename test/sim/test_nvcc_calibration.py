@@ -112,6 +112,12 @@ def test_producer_and_consumer(module, rng):
     np.testing.assert_array_equal(out, x[:, ::-1])
 
 
+def test_a_buffer_that_only_an_mbarrier_hands_back_needs_its_fence():
+    ptx = with_nvcc("kernels.cu", "sm_90").replace("fence.proxy.async.shared::cta;", "")
+    with loaded(ptx) as module, pytest.raises(Reported, match=r"missing proxy fence.*since it was read"):
+        launch(module, "producer_and_consumer", 1, 64, *np.zeros((2, 64), np.int32), 2)
+
+
 def test_printf_and_assert(module, capfd):
     launch(module, "print_formats", 1, 2, np.float32([1.5, 2.25]))
     assert capfd.readouterr().out.splitlines() == [

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from sim import test_planted_cluster_faults as clusters
+from sim import test_planted_tensor_memory_faults as tensor_memory
 from sim import triton_kernels as kernels
 from sim.device import Reported, TensorMap, loaded
 from sim.peers import with_nvcc, with_triton
@@ -76,21 +78,36 @@ def test_ptx_runs_only_on_the_devices_of_its_target(named, runs, refused):
             pass
 
 
-@pytest.mark.slow
-def test_mutations_never_crash_or_hang(tmp_path):
+def hopper_corpus():
     x = np.zeros((64, 64), np.float16)
     maps = TensorMap(x, (64, 16)), TensorMap(x, (16, 16)), TensorMap(x, (64, 16))
     sizes = {"BM": 16, "BN": 16, "BK": 16, "TA": True, "TB": False, "num_warps": 1}
-    corpus = [
+    return [
         with_triton(kernels.matmul, "sm_80", x, x, x, 64, 64, 64, **sizes).ptx,
         with_triton(kernels.matmul_tma, "sm_90", *maps, 64, TB=False).ptx,
         with_triton(kernels.shift_with_own_maps, "sm_90", x, x, 1, 64, 64, ROWS=8, COLUMNS=16).ptx,
         with_nvcc("kernels.cu", "sm_90"),
     ]
+
+
+def blackwell_corpus():
+    snippets = (
+        tensor_memory.RELAXED + tensor_memory.COPY,
+        tensor_memory.PRODUCT,
+        clusters.PAIR,
+        clusters.MULTICAST,
+    )
+    return [*(ptx_of(body, "sm_100") for body in snippets), with_nvcc("clusters.cu", "sm_100")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "make_corpus"), [("sm_90", hopper_corpus), ("sm_100", blackwell_corpus)])
+def test_mutations_never_crash_or_hang(arch, make_corpus, tmp_path):
+    corpus = make_corpus()
     files = [tmp_path / f"{number}.ptx" for number in range(len(corpus))]
     for file, text in zip(files, corpus, strict=True):
         file.write_text(text)
-    command = [sys.executable, "-m", "sim.mutations", "0", "3000", *files]
+    command = [sys.executable, "-m", "sim.mutations", arch, "0", "3000", *files]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-600:]
     outcomes = ast.literal_eval(done.stdout)

@@ -76,8 +76,8 @@ public:
     TensorMap map = readMap();
     type = kElementTypes[map.dataType];
     fill = map.oobFill ? 0x7ff7 : 0;
-    if (in.mode == Reduce && bytesOf(type) < 4 && !isFloat(type))
-      refuse("TMA cannot reduce integers of 8 or 16 bits");
+    if (in.mode == Reduce && bytesOf(type) < 4 && type != F16 && type != BF16)
+      refuse("TMA cannot reduce integers of 8 or 16 bits, or packed types");
     Packing packing(type);
     if (in.mode != Load && packing.bytes != kChunk)
       refuse("TMA cannot store a padded type");
