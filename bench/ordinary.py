@@ -206,8 +206,8 @@ def debug():
 GROUPS = {
     group.__name__.replace("_", "-"): group
     for group in (
-        topk, sort, scatter_add, depthwise, int8_matmul, transpose, pairs, int4_token, int4_along_n, live_rows,
-        small_ops, debug,
+        topk, sort, scatter_add, depthwise, int8_matmul, transpose, pairs, int4_token, int4_along_n,
+        live_rows, small_ops, debug,
     )
 }  # fmt: skip
 

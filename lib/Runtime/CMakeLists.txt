@@ -1,6 +1,7 @@
 find_package(Threads REQUIRED)
 
 tegula_python_module(_runtime
+  AtomicsGate.cpp
   Bindings.cpp
   Job.cpp
   OpenMP.cpp

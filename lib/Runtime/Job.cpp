@@ -113,15 +113,20 @@ Worker::Worker(Job &job, Role role) : job(job), role(role) {
   // The thread's own is in use if a signal handler launches in the middle of a program.
   if (role != Role::Extra && !std::exchange(keptScratch.inUse, true))
     scratch = &keptScratch;
+  else if (role == Role::Leader)
+    job.isNested = true;
   size_t bytes = std::max<size_t>(job.kernel.scratchBytes, TEGULA_SCRATCH_HEADER);
   if (void *memory = scratch->reserve(bytes, scratch != &own)) {
     header = static_cast<TegulaHeader *>(std::memset(memory, 0, TEGULA_SCRATCH_HEADER));
     header->pause = pause;
+    header->begin_atomics = job.isNested ? nullptr : beginAtomics;
     header->caller = this;
   }
 }
 
 Worker::~Worker() {
+  if (pass != AtomicsGate::Pass::None)
+    gate->leave(pass, job.outcome() == Outcome::Interrupted);
   scratch->inUse = false;
   if (job.workers.fetch_sub(1) == 1 && role == Role::Helper && job.leaderSleeps.load()) {
     std::lock_guard lock(job.mutex);
@@ -184,6 +189,19 @@ int32_t Worker::pause(TegulaHeader *header, int32_t reason, int64_t position) {
     worker.job.watch(now);
   release();
   return worker.job.isStopped();
+}
+
+int32_t *Worker::beginAtomics(TegulaHeader *header, int32_t wantsLocks) {
+  auto &worker = *static_cast<Worker *>(header->caller);
+  if (worker.pass == AtomicsGate::Pass::None) {
+    hold();
+    worker.gate = &AtomicsGate::get();
+    worker.pass = worker.gate->enter(&worker.job, wantsLocks, [&] { return worker.mustLeave(); });
+    release();
+    if (worker.pass == AtomicsGate::Pass::None)
+      abandon();
+  }
+  return worker.pass == AtomicsGate::Pass::Locks ? worker.gate->locks() : nullptr;
 }
 
 void Worker::setSpinning(bool spins) {

@@ -1,6 +1,7 @@
 // One launch, and the threads that run its programs.
 #pragma once
 
+#include "AtomicsGate.h"
 #include "Preemption.h"
 
 #include "tegula/Runtime/Pool.h"
@@ -66,6 +67,8 @@ private:
   TegulaFault *fault;
   bool (*interrupted)();
   Clock::time_point asked;
+  /// Launched by a signal handler, in the middle of a program that it therefore cannot wait for.
+  bool isNested = false;
 
   alignas(64) std::atomic<int64_t> next = 0;
   std::atomic<Outcome> state = Outcome::Done;
@@ -118,6 +121,7 @@ private:
   void run() override;
   bool mustLeave() override;
   static int32_t pause(TegulaHeader *header, int32_t reason, int64_t position);
+  static int32_t *beginAtomics(TegulaHeader *header, int32_t wantsLocks);
   void letOthersRun(Clock::time_point now, int64_t position);
   void reportStuck(Clock::time_point now);
   void setSpinning(bool spins);
@@ -129,6 +133,8 @@ private:
   int64_t first = 0, end = 0;
   TegulaFault record;
   int32_t failed = 0;
+  AtomicsGate *gate = nullptr;
+  AtomicsGate::Pass pass = AtomicsGate::Pass::None;
 
   bool isSpinning = false, isCounted = false;
   int64_t lastPosition = 0, lastUnclaimed = -1;

@@ -176,6 +176,11 @@ void Preemptible::release() {
     existing->armTimer();
 }
 
+void Preemptible::abandon() {
+  hold();
+  siglongjmp(existing->section.load(std::memory_order_relaxed)->exit, 1);
+}
+
 void preempt(const void *group) {
   thisThread();
   std::lock_guard lock(registry->mutex);

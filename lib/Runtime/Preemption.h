@@ -1,7 +1,7 @@
 // Gets a thread out of a program that may never end, with a signal. Polling would cost every loop.
 //
-// Generated code holds no lock and owns nothing, so a signal handler that interrupts it may do
-// anything, and need not return to it. Code that is not like that runs inside a `hold`.
+// Generated code owns nothing that outlives its launch, so a signal handler that interrupts it may
+// do anything, and need not return to it. Code that is not like that runs inside a `hold`.
 #pragma once
 
 #include <functional>
@@ -22,6 +22,8 @@ protected:
   /// From inside `run`, around calls that may lock or allocate.
   static void hold();
   static void release();
+  /// From inside `run`: leaves it at once.
+  [[noreturn]] static void abandon();
 };
 
 /// Asks the threads that run for `group`. One that is held misses it, so repeat until all have

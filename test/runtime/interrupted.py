@@ -60,6 +60,21 @@ def endless(x, first, last, HOW: tl.constexpr):
     tl.store(x + 1 + tl.program_id(0) % 8, y)
 
 
+@tegula.jit
+def add_rows(x, times):
+    for _ in range(times):
+        tl.atomic_add(x + tl.arange(0, 256), 1)
+
+
+def adding_rows():
+    """A lock that the last interrupt left taken would stop the first launch."""
+    add_rows[(8,)](counts, 2)
+    return lambda: add_rows[(2**20,)](counts, 2**30 + 2)
+
+
+counts = np.zeros(256, np.int32)
+
+
 def run_softmax(unroll=1):
     out = np.zeros(64, np.float32)
     softmax[(1,)](np.ones(64, np.float32), out, unroll)
@@ -86,6 +101,7 @@ SCENARIOS = {
     "some thread": lambda: launch(8, 2, 2),
     "spinning": lambda: launch(8, 0, 7, "spin"),
     "printing": lambda: launch(8, 0, 7, "print"),
+    "adding rows": adding_rows,
 }
 
 

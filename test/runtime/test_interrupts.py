@@ -22,7 +22,7 @@ def script(tmp_path_factory):
 LAUNCHES = {"many programs": (1, 0.1), "one program": (1, 0.1), "spinning": (1, 0.05)}
 PLANS = {
     "cpu": {"first compile": (5, 0.5), "long compile": (3, 0.8), **LAUNCHES}
-    | {"every thread": (1, 0.1), "some thread": (4, 0.1), "printing": (2, 0.1)},
+    | {"every thread": (1, 0.1), "some thread": (4, 0.1), "printing": (2, 0.1), "adding rows": (4, 0.1)},
     "interpret": {**LAUNCHES, "compile-time loop": (1, 0.1), "swallowed": (1, 0.1)},
     "sim:sm_90": {"first compile": (2, 0.7), **LAUNCHES},
 }

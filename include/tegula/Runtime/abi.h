@@ -21,9 +21,11 @@ typedef struct TegulaFault {
 #define TEGULA_MOST_WAITING_BYTES (1ull << 32)
 #define TEGULA_SITE_DEADLOCK (-1)
 
+#define TEGULA_ROW_LOCKS 1024
+
 enum { TEGULA_IN_LOOP, TEGULA_BEFORE_LIBRARY_CALL, TEGULA_AFTER_LIBRARY_CALL };
 
-/* The start of the scratch memory. Only kernels that may wait, or that print, use it. */
+/* The start of the scratch memory. Only kernels that may wait, print or have atomics use it. */
 typedef struct TegulaHeader {
   /* May be null. A loop that may wait for another program calls it every 32 iterations, with a hash
    * of the values that steer the loop. If it returns non-zero, the kernel returns 1 at once. */
@@ -32,13 +34,18 @@ typedef struct TegulaHeader {
   int32_t may_wait;   /* set by a kernel with such a loop: give it one program in each call */
   int32_t has_worked; /* set by such a kernel when it changes memory, and cleared by the caller */
   int32_t iterations;
+  /* May be null. A kernel whose atomics write calls it first, and says whether it would rather
+   * update rows under locks. If no other launch runs atomics meanwhile, it may get the launch's
+   * locks: TEGULA_ROW_LOCKS free int32_t, 64 bytes apart. With null, it uses atomic instructions.
+   */
+  int32_t *(*begin_atomics)(struct TegulaHeader *header, int32_t wants_locks);
 } TegulaHeader;
 
 /* Runs the programs numbered `first` up to `end`, in order; axis 0 of the grid varies fastest.
  *
  * Each argument fills the low bytes of one slot, in its own type. `scratch` belongs to the calling
  * thread and holds the kernel's `scratch_bytes`. Before a thread's first call of a launch, the
- * caller zeroes its first TEGULA_SCRATCH_HEADER bytes, and may then set `pause` and `caller`.
+ * caller zeroes its first TEGULA_SCRATCH_HEADER bytes, and may then set `caller` and the callbacks.
  * Returns 0, or 1 after filling in `fault`. */
 typedef int32_t (*TegulaKernel)(const uint64_t *arguments, const int32_t *grid, int64_t first,
                                 int64_t end, void *scratch, TegulaFault *fault);

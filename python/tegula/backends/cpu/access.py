@@ -139,6 +139,15 @@ def _test_steps(
     return first, code.every_lane(in_a_row), code.every_lane(code.test("eq", distances, 0))
 
 
+def as_row(code: CpuBuilder, address: LaneValues, size: int, width: int) -> tuple[ir.Value, Any]:
+    """The first address, and whether the others follow it in a row: a Python bool, or an i1."""
+    if isinstance(address, Uniform):
+        return address.value, False
+    if isinstance(address, Linear):
+        return address.base, code.test("eq", address.stride, size)
+    return _test_steps(code, address, size, width)[:2]
+
+
 def load(
     code: CpuBuilder,
     address: LaneValues,

@@ -11,6 +11,7 @@ from tegula.backends.cpu.code import CpuBuilder
 from tegula.backends.cpu.elementwise import ElementwiseLowering, lowered_element
 from tegula.backends.cpu.plan import READS_HELD_SOURCE, FusionPlan, is_fusible
 from tegula.backends.cpu.prefetch import Prefetcher
+from tegula.backends.cpu.row_locks import RowLocks
 from tegula.backends.cpu.scratch import Held, Scratch
 from tegula.backends.interface import Metadata
 
@@ -27,6 +28,7 @@ class KernelState:
     grid: list[ir.Value]
     prefetcher: Prefetcher
     """Of the block that is being lowered."""
+    locks: RowLocks
     program: list[ir.Value] = field(default_factory=list)
     scalars: dict[ir.Value, ir.Value] = field(default_factory=dict)
     held: dict[ir.Value, Held] = field(default_factory=dict)

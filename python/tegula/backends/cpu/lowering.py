@@ -29,6 +29,7 @@ from tegula.backends.cpu.nests import Nest
 from tegula.backends.cpu.passes import before_lowering
 from tegula.backends.cpu.plan import FUSIBLE, FusionPlan
 from tegula.backends.cpu.prefetch import Prefetcher
+from tegula.backends.cpu.row_locks import RowLocks
 from tegula.backends.cpu.scratch import Scratch
 from tegula.backends.interface import Metadata
 from tegula.backends.launches import CpuLaunch
@@ -54,15 +55,17 @@ def lower_to_vectors(module: ir.Module, metadata: Metadata, machine: Machine) ->
     with code.at(block):
         sizes = [code.load(code.pointer(4 * axis, grid), "i32") for axis in range(3)]
         arithmetic = ElementwiseLowering(code, machine, metadata.options.enable_fp_fusion)
+        plan = FusionPlan(source)
         kernel = KernelState(
             code,
-            FusionPlan(source),
+            plan,
             Scratch(code, scratch),
             arithmetic,
             metadata,
             fault,
             sizes,
             Prefetcher(code),
+            RowLocks(code, plan, scratch),
         )
         for position, argument in enumerate(source.body.arguments):
             slot, element = code.pointer(8 * position, arguments), lowered_element(ir.element_of(argument))

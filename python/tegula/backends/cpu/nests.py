@@ -324,7 +324,7 @@ def in_versions(
     kernel: KernelState,
     roots: Sequence[ir.Value],
     build: Callable[[Nest], Any],
-    store: ir.StoreOp | None = None,
+    store: ir.PointerAccess | None = None,
     axis: int | None = None,
 ) -> list[ir.Value]:
     """Builds a nest for the interior and one for the edges, and picks between them at run time.

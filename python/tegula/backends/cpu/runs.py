@@ -61,7 +61,9 @@ def split_of(op: ir.Operation | None) -> Split | None:
 
 
 class Runs:
-    def __init__(self, kernel: KernelState, roots: Sequence[ir.Value], axis: int, store: ir.StoreOp | None):
+    def __init__(
+        self, kernel: KernelState, roots: Sequence[ir.Value], axis: int, store: ir.PointerAccess | None
+    ):
         self._kernel, self.axis = kernel, axis
         self._strides: dict[tuple[ir.Value, int | None], int | None] = {}
         self._seen: set[tuple[ir.Value, Path, bool]] = set()

@@ -1,0 +1,69 @@
+"""Atomics on rows, which go under locks: no update may be lost, whatever else runs."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as tl
+from kernel_tools.fences import fenced
+
+UPDATES = {"add": np.add, "max": np.maximum, "min": np.minimum, "xor": np.bitwise_xor}
+
+
+@pytest.fixture(autouse=True)
+def _several_threads(monkeypatch):
+    monkeypatch.setattr(tegula.settings, "num_threads", 4)
+
+
+@tegula.jit
+def scatter(x, index, out, width, UPDATE: tl.constexpr, FLAT: tl.constexpr):
+    if FLAT:
+        at = tl.program_id(0) * 5 * width + tl.arange(0, 1500)
+        rows, cols, mask = at // width, at % width, tl.arange(0, 1500) < 5 * width
+    else:
+        rows, cols = tl.program_id(0) * 5 + tl.arange(0, 5)[:, None], tl.arange(0, 300)[None, :]
+        mask = cols < width
+    targets = tl.load(index + rows, mask if FLAT else None)
+    UPDATE(out + targets * width + cols, tl.load(x + rows * width + cols, mask), mask)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "flat"),
+    [
+        ("add", np.float32, False),
+        ("add", np.float64, True),
+        ("add", np.int8, False),
+        ("max", np.float16, False),
+        ("min", np.uint32, True),
+        ("xor", np.int64, False),
+    ],
+)
+def test_rows_that_collide(level, rng, kind, dtype, flat):
+    for width in 300, 37:
+        x, index = rng.integers(-9, 9, (2000, width)).astype(dtype), rng.integers(0, 4, 2000, np.int32)
+        expected = np.ones((4, width), dtype)
+        scatter[(400,)](x, index, out := fenced(expected), width, getattr(tl, f"atomic_{kind}"), flat)
+        UPDATES[kind].at(expected, index, x)
+        np.testing.assert_array_equal(out, expected)
+
+
+@tegula.jit
+def count(out, ROWS: tl.constexpr, SINGLES: tl.constexpr, SCOPE: tl.constexpr):
+    if ROWS:
+        tl.atomic_add(out + tl.arange(0, 64), 1, scope=SCOPE)
+    if SINGLES:
+        tl.atomic_add(out + tl.program_id(0) % 64, 64)
+
+
+def test_single_atomics_beside_rows_in_one_kernel():
+    count[(64_000,)](out := np.zeros(64, np.int32), True, True, "gpu")
+    assert (out == 128_000).all()
+
+
+def test_launches_from_several_threads_share_an_array():
+    out, forms = np.zeros(64, np.int32), [(True, False, "gpu"), (False, True, "gpu"), (True, False, "sys")]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda form: count[(6400,)](out, *form), forms * 30))
+    assert (out == 90 * 6400).all()
