@@ -180,4 +180,21 @@ def test_explain_lists_the_costs_of_a_kernel_with_no_remark(tmp_path, capsys, mo
     first, *lines = capsys.readouterr().out.splitlines()
     assert first.endswith("of 64 warps, limited by registers")
     assert lines[:2] == ["  no fast path was missed", "  costs, roughly from the largest:"]
-    assert [line.split(": ")[1] for line in lines[2::2]] == ["barriers in a loop", "low occupancy"]
+    assert [line.split(": ")[1] for line in lines[2:6:2]] == ["barriers in a loop", "low occupancy"]
+
+
+@tegula.jit
+def costly_kernel(x, out, n, SIZE: tl.constexpr):
+    at = tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    values = tl.load(x + at)
+    values //= n
+    tl.store(out + at, tl.trans(values) // 7)
+
+
+def test_costs_without_dots_stand_at_their_lines(simulated):
+    kernel = costly_kernel.specialize(np.int32, np.int32, 3, 64, maxnreg=24)
+    found = {cost.kind: source_of(cost) for cost in costs_of(kernel.metadata, kernel.asm["tilegpu"])}
+    assert next(iter(found)) == "integer division"
+    assert "//= n" in found["integer division"]
+    assert "tl.store" in found["tile changes threads"]
+    assert "tl.load" in found["spilled registers"]

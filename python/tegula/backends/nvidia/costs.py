@@ -6,6 +6,7 @@ They are read from the finished `tilegpu` stage when someone asks, so no compile
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from tegula import ir
 from tegula.backends.gpu.configuration import operations_by_partition, partition_of
 from tegula.backends.gpu.layouts.encoding import LayoutReader, is_buffer
-from tegula.backends.gpu.marks import OFFSET
+from tegula.backends.gpu.marks import OFFSET, REPEATS
 from tegula.backends.gpu.passes.rewriting import root_of
 from tegula.backends.gpu.remarks import user_line
 from tegula.backends.interface import Metadata
@@ -23,6 +24,10 @@ from tegula.backends.nvidia.occupancy import REGISTERS, SHARED_MEMORY, Occupancy
 
 _BARRIER_SLOTS = 20
 """A guess at the instructions that a warp could have issued while it waited. It only orders the costs."""
+_DIVISION_SLOTS = {32: 20, 64: 70}
+"""Roughly, by its bits, the instructions of an integer division, for which a GPU has none of its own."""
+_FEWEST_MOVED = 8
+"""Of a thread's elements. Fewer are the totals of a reduction, or as cheap."""
 
 
 class Cost(NamedTuple):
@@ -31,7 +36,7 @@ class Cost(NamedTuple):
     kind: str
     reason: str
     amount: int
-    """Extra passes over shared memory, barriers, elements that each thread stores, or resident blocks."""
+    """Extra passes over shared memory, barriers, each thread's elements or bytes, or resident blocks."""
     rank: tuple[int, float]
     """How many loops it is in, and a rough count of the instructions that it is worth to one warp."""
 
@@ -119,11 +124,37 @@ def _operands_through_registers(kernel: ir.FuncOp) -> Iterator[Cost]:
                 why = "the dot needs it in another order than it was copied in"
             else:
                 why = f"it is computed at line {user_line(producer or write)[1]}"
-            held = len(LayoutReader(partition_of(write))(write.value).registers)
+            held = _held(write, write.value)
             reason = f"{when} stores a {_tile(write.value)} to shared memory for the dot, since {why}"
             yield Cost(
                 *user_line(write), "operand through registers", reason, held, (len(_loops(write)), held)
             )
+
+
+def _held(op: ir.Operation, tile: ir.Value) -> int:
+    return len(LayoutReader(partition_of(op))(tile).registers)
+
+
+def _divisions(kernel: ir.FuncOp) -> Iterator[Cost]:
+    for op in ir.find(kernel, ir.Division):
+        if ir.shape_of(op.result) and ir.constant_of(op.rhs) is None and (held := _held(op, op.result)) > 1:
+            count = held // math.prod(ir.attribute_of(op, REPEATS, ())) or 1
+            slots = count * _DIVISION_SLOTS[max(32, ir.bit_width(ir.element_of(op.result)))]
+            reason = (
+                f"each thread divides up to {_count(count, 'element')} by a run-time number, in about "
+                f"{slots // count} instructions each; a tl.constexpr divisor takes a few"
+            )
+            yield Cost(*user_line(op), "integer division", reason, count, (len(_loops(op)), slots))
+
+
+def _exchanges(kernel: ir.FuncOp) -> Iterator[Cost]:
+    for op in ir.find(kernel, ir.PutOp):
+        if not op.round and (held := _held(op, op.value)) >= _FEWEST_MOVED:
+            reason = (
+                f"a {_tile(op.value)} passes through shared memory, since other threads need its elements"
+            )
+            rank = len(_loops(op)), held + _BARRIER_SLOTS
+            yield Cost(*user_line(op), "tile changes threads", reason, held, rank)
 
 
 def _largest_buffer(kernel: ir.FuncOp) -> tuple[ir.Operation, str]:
@@ -159,6 +190,13 @@ def _largest_tile(kernel: ir.FuncOp) -> tuple[ir.Operation, str]:
     return op, f"this line's {_tile(op.result)} takes {registers}, and more warps would share it out"
 
 
+def _spills(kernel: ir.FuncOp, spilled: int) -> Iterator[Cost]:
+    if spilled:
+        op, share = _largest_tile(kernel)
+        reason = f"each thread keeps {spilled} bytes in memory for want of registers; {share}"
+        yield Cost(*user_line(op), "spilled registers", reason, spilled, (len(_loops(op)), spilled / 2))
+
+
 def _low_occupancy(kernel: ir.FuncOp, occupancy: Occupancy) -> Iterator[Cost]:
     """Only below half of the warps, since more seldom hide more latency."""
     if 2 * occupancy.blocks * occupancy.block_warps >= occupancy.most_warps:
@@ -186,5 +224,6 @@ def costs_of(metadata: Metadata, tilegpu: str) -> list[Cost]:
         module = ir.parse_module(tilegpu)
         kernel = ir.kernel_of(module)
         found = [*_bank_conflicts(kernel), *_barriers(kernel), *_operands_through_registers(kernel)]
+        found += [*_divisions(kernel), *_exchanges(kernel), *_spills(kernel, metadata.backend["spill_bytes"])]
         found += _low_occupancy(kernel, occupancy_of(metadata))
     return sorted(dict.fromkeys(found), key=lambda cost: cost.rank, reverse=True)
