@@ -23,8 +23,8 @@ from tegula.backends.nvidia.ptxas_bugs import avoid_ptxas_bugs
 from tegula.errors import CompilationError, OutOfResources
 
 # The lowering has already merged, hoisted and dropped what it can, and ptxas does the rest.
-_CLEAN_UP = "function(early-cse,instcombine<no-verify-fixpoint>,simplifycfg,adce,shorten-live-ranges<{}>)"
-_LINKING = "nvvm-reflect,function(simplifycfg),cgscc(inline,function(sroa)),globaldce,"
+_CLEAN_UP = "function(instcombine<no-verify-fixpoint>,simplifycfg,adce,shorten-live-ranges<{}>)"
+_LINKING = "nvvm-reflect,function(simplifycfg),cgscc(inline,function(sroa)),globaldce,function(early-cse),"
 _SKIPPED = (
     *("separate-const-offset-from-gep", "consthoist", "load-store-vectorizer", "nvptx-tag-invariant-loads"),
     *("mergeicmps", "expand-memcmp", "replace-with-veclib", "partially-inline-libcalls", "objc-arc-contract"),
