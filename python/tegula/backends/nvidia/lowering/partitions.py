@@ -20,9 +20,10 @@ _FEWEST_REGISTERS = 24
 _SHARED_FENCE = "fence.proxy.async.shared::cta;"
 _CLUSTER_ARRIVALS = {
     "all": "barrier.cluster.arrive.release.aligned;",
-    "shared": "fence.release.sync_restrict::shared::cta.cluster;\n\tbarrier.cluster.arrive.relaxed.aligned;",
+    "shared": "bar.sync 0;\n\tfence.release.sync_restrict::shared::cta.cluster;\n\t"
+    "barrier.cluster.arrive.relaxed.aligned;",
 }
-"""A full release waits for the whole GPU to see what came before it."""
+"""A full release waits for the whole GPU. Without one, the block's own barrier orders global memory in it."""
 
 
 def _check(kernel: GpuKernel, op: ir.PartitionOp) -> None:
