@@ -84,8 +84,11 @@ def test_a_tape_keeps_to_its_room(rng):
     kernel, arguments = problem("recurrence", rng)
     grads = {"x": np.zeros((7, 24)), "out": np.ones(24)}
     for room in (64, 200, 500, 10_000):
-        schedule, _ = (
-            tegula.grad(kernel, scratch_bytes=room).plan(**arguments, grads=grads).schedule((3, 1, 1))
+        schedule = (
+            tegula.grad(kernel, scratch_bytes=room)
+            .plan(**arguments, grads=grads)
+            .execution((3, 1, 1))
+            .schedule
         )
         assert 0 < schedule.workers * schedule.tape_bytes <= room
     assert schedule.tape_bytes == 7 * 64 and not schedule.strategy.unbounded

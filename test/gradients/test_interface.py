@@ -103,3 +103,31 @@ print(dx.all(), "tegula.ir" in sys.modules)
     (path := tmp_path / "script.py").write_text(script)
     outputs = [subprocess.run([sys.executable, path], capture_output=True, text=True) for _ in range(2)]
     assert [each.stdout or each.stderr for each in outputs] == ["True True\n", "True False\n"]
+
+
+def test_a_warm_launch_sees_what_has_changed():
+    names = define("""
+    SCALE = 2.0
+
+    @tegula.jit
+    def copy(x, out, stride):
+        i = tl.arange(0, 4)
+        tl.store(out + tl.program_id(0) * 4 + i, SCALE * tl.load(x + tl.program_id(0) * stride + i))
+    """)
+
+    def gradient(stride, programs=2, dx=None):
+        dx = np.zeros(8, np.float16) if dx is None else dx
+        x, out = np.ones((2, 8), np.float16)
+        tegula.grad(names["copy"], accumulate=False)[(programs,)](
+            x, out, stride, grads={"x": dx, "out": out.copy()}
+        )
+        return dx.tolist()
+
+    for _ in range(2):
+        assert gradient(4) == [2] * 8
+        assert gradient(2) == [2, 2, 4, 4, 2, 2, 0, 0]
+        assert gradient(4, programs=1, dx=np.ones(8, np.float16)) == [2] * 4 + [0] * 4
+        with pytest.raises(tegula.ArgumentError, match="strides"):
+            gradient(4, dx=np.zeros(8, np.float16)[::-1])
+    names["SCALE"] = 3.0
+    assert gradient(4) == [3] * 8

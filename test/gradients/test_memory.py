@@ -180,7 +180,7 @@ def test_programs_that_share_elements_do_not_race(stride, width, room, expected,
     with on_target("cpu"):
         arguments, dx = (x, np.zeros(rows, np.int32), out, stride, width), np.zeros_like(x)
         backward[(rows,)](*arguments, grads={"x": dx, "out": out})
-        schedule, _ = backward.plan(*arguments, grads={"x": dx, "out": out}).schedule((rows, 1, 1))
+        schedule = backward.plan(*arguments, grads={"x": dx, "out": out}).execution((rows, 1, 1)).schedule
     assert schedule.strategy.gradients[0].adds == expected
     touched = np.arange(rows)[:, None] * stride + np.r_[np.arange(width), np.zeros(width, int)]
     np.testing.assert_array_equal(dx, np.bincount(touched.ravel(), minlength=x.size))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tegula.errors import ArgumentError
-from tegula.gradients.launching import GradientKernel
+from tegula.gradients.wrapper import GradientKernel
 from tegula.runtime import JITFunction
 
 __all__ = ["GradientKernel", "derivative_of", "grad"]
@@ -14,15 +14,24 @@ __all__ = ["GradientKernel", "derivative_of", "grad"]
 SCRATCH_BYTES = 256 << 20
 
 
-def grad(kernel: Any, *, accumulate: bool = True, scratch_bytes: int = SCRATCH_BYTES) -> GradientKernel:
+def grad(
+    kernel: Any, *, accumulate: bool = True, clear: Iterable[str] = (), scratch_bytes: int = SCRATCH_BYTES
+) -> GradientKernel:
     """The backward pass of a kernel, launched as `grad(kernel)[grid](*args, grads={"x": dx, "out": dout})`.
 
     The grid and the arguments are those of the forward launch, as they were before it. `grads` maps pointer
     parameters to arrays that are laid out like them. Those of written parameters hold the incoming gradient,
-    and the others are added into, or without `accumulate` overwritten. Tapes take at most `scratch_bytes`,
-    and so do the copies of a gradient that spare the CPU its atomics.
+    and the others are added into.
+
+    Args:
+        accumulate: if False, the gradients of the parameters that are only read are overwritten.
+        clear: parameters that are only written, whose gradients should become those of their earlier
+            contents: zero wherever the kernel stores. One that is also read always gets that.
+        scratch_bytes: the most that tapes take, and the most that private copies of gradients do.
     """
-    return GradientKernel(kernel, accumulate, scratch_bytes)
+    return GradientKernel(
+        kernel, accumulate, (clear,) if isinstance(clear, str) else tuple(clear), scratch_bytes
+    )
 
 
 def derivative_of(helper: JITFunction[Any]) -> Callable[[JITFunction[Any]], JITFunction[Any]]:

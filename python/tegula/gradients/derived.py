@@ -25,9 +25,9 @@ from tegula.targets import Target
 if TYPE_CHECKING:
     from tegula import ir
 
-_ADDED = "grads", "tape", "tape_sizes", "forward_grid", "strategy"
-"""After the forward kernel's parameters. `tape_sizes` has the slots of each loop, and then the stride between
-the private copies of each gradient that has them."""
+_ADDED = "grads", "tape", "sizes", "forward_grid", "strategy"
+"""After the forward kernel's parameters. `sizes` has the slots of each loop, and then the elements in a
+worker's private copy, or in a program's own share, of each gradient that has those."""
 _EXPORTED_SLOTS = 64
 
 

@@ -49,6 +49,11 @@ class Cells(NamedTuple):
             span += stride * (int(counts.max()) - 1)
         return True
 
+    def lie_in_shares(self, share: int) -> bool:
+        """Whether program `p` touches only elements from `p * share` up to the next program's."""
+        places = self.starts - self.instances[OUTSIDE] * share
+        return bool(np.all((places >= 0) & (places + self.lengths <= share)))
+
 
 def cells_of(access: Access, survey: Survey, indices: Indices) -> Cells | None:
     """In elements from its argument. None if they depend on data."""

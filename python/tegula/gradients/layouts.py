@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tegula.arguments.adapters import adapt, is_mock
+from tegula.arguments.adapters import MockTensor, adapt, is_mock
 from tegula.arguments.buffers import Unusable, as_buffer
 from tegula.backends.interface import Buffer
 from tegula.elements import BY_SIGNATURE
@@ -73,7 +73,7 @@ def pair_gradients(forward: LaunchPlan, grads: Any) -> dict[str, Buffer]:
                     f"`grads` has `{name}`, but the arrays of {kernel} are {', '.join(arrays)}"
                 )
             try:
-                gradients[name] = _checked(as_buffer(adapt(given)), arrays[name])
+                gradients[name] = _checked(as_buffer(adapt(MockTensor.wrap_dtype(given))), arrays[name])
             except Unusable as reason:
                 raise ArgumentError(f"the gradient of `{name}` of {kernel} {reason}") from None
     return gradients

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tegula import byte_ranges
@@ -70,9 +70,8 @@ class Schedule:
     slots: Sequence[int] = ()
     tape_bytes: int = 0
     """Those of one worker."""
-
-    def grid_for(self, forward: Grid) -> Grid:
-        return (self.workers, 1, 1) if self.workers else forward
+    shares: dict[str, int] = field(default_factory=dict)
+    """The elements in a worker's private copy of a gradient, or in a program's own part of it."""
 
 
 class Wishes(NamedTuple):
@@ -91,6 +90,10 @@ def is_float(array: Buffer) -> bool:
 
 def itemsize(array: Buffer) -> int:
     return numpy_dtype(array.dtype).itemsize
+
+
+def size_in_elements(array: Buffer) -> int:
+    return (array.extent[1] - array.extent[0]) // itemsize(array)
 
 
 def _distance(array: Buffer, first: Buffer) -> float:
@@ -249,6 +252,12 @@ class Scheduler:
         if wishes.threads is None or self._programs is None:
             return strategy.ATOMIC
         workers = min(wishes.threads, self._programs)
+        if (
+            may_be_fresh
+            and first.dtype in WIDE_TYPES
+            and self._is_shared_out(footprints, first, self._programs)
+        ):
+            return strategy.OWNED
         if self._programs == 1 or are_apart_by(OUTSIDE, self._footprints(self._places(group), group)):
             return strategy.EXCLUSIVE
         if workers == 1:
@@ -257,13 +266,20 @@ class Scheduler:
         pays = elements <= _ATOMIC_COST * self._traffic(loads) and elements * max(itemsize(first), 4) <= room
         return strategy.PRIVATE if is_only_read and pays else strategy.ATOMIC
 
+    @staticmethod
+    def _is_shared_out(footprints: Sequence[Footprint], gradient: Buffer, programs: int) -> bool:
+        share, rest = divmod(size_in_elements(gradient), programs)
+        is_plain = not rest and gradient.address == gradient.extent[0] and is_dense(gradient)
+        return is_plain and all(
+            cells is not None and cells.lie_in_shares(share) for cells, _, _ in footprints
+        )
+
     def _covers(self, name: str, gradient: Buffer) -> bool:
         """Given that no element is loaded twice: whether each is loaded."""
         found = [self._cells[place] for place in self._places([name])]
         loaded = sum(cells.size for cells in found if cells is not None and cells.is_exact)
-        low, high = gradient.extent
         is_inside = self._window(name, gradient) == gradient.extent and is_dense(gradient)
-        return is_inside and loaded * itemsize(gradient) == high - low
+        return is_inside and loaded == size_in_elements(gradient)
 
     def _trips(self) -> list[int | None]:
         return [
@@ -328,9 +344,15 @@ class Scheduler:
                     self._staging(group, itemsize(first), wide, is_written, is_wanted, copies)
                 )
                 room -= (copies > 1) * copies * schedule.stagings[-1].stride * max(itemsize(first), 4)
+            if adds == strategy.PRIVATE:
+                schedule.shares |= dict.fromkeys(group, schedule.stagings[-1].stride)
+            elif adds == strategy.OWNED:
+                schedule.shares |= dict.fromkeys(group, size_in_elements(first) // (self._programs or 1))
 
         self._check_inputs_survive(gradients, changed)
-        spared = {each.name for each in chosen if each.adds == strategy.FRESH or each.is_ordered}
+        spared = {
+            each.name for each in chosen if each.adds in (strategy.FRESH, strategy.OWNED) or each.is_ordered
+        }
         schedule.zeroed = [
             name
             for name in wishes.overwritten

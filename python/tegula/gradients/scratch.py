@@ -15,8 +15,10 @@ from tegula.arguments.placement import Placement
 from tegula.backends.interface import Buffer
 from tegula.errors import OutOfResources
 from tegula.gradients.copies import add_copies_kernel, copy_kernel
-from tegula.gradients.schedules import Schedule, Staging, Wishes, itemsize
+from tegula.gradients.layouts import is_dense
+from tegula.gradients.schedules import Schedule, Staging, Wishes, itemsize, size_in_elements
 from tegula.gradients.strategy import TAPE_ALIGNMENT, TapeSize, tape_bytes
+from tegula.tuning import views
 
 _GPU_WORKERS = 256
 """About two for each multiprocessor. Tapes are shortened before there are fewer."""
@@ -67,6 +69,13 @@ def size_tapes(schedule: Schedule, tapes: Sequence[TapeSize], programs: int, wis
 
 def _launch(kernel: Any, source: Buffer | None, target: Buffer, count: int, *more: int) -> None:
     kernel.run(source, target, count, *more, _BLOCK, grid=(tl.cdiv(count, _BLOCK),), warmup=False)
+
+
+def zero(array: Buffer) -> None:
+    if is_dense(array):
+        _launch(copy_kernel, None, array._replace(address=array.extent[0]), size_in_elements(array))
+    else:
+        views.zero_original(array)
 
 
 def temporary_memory(placement: Placement, cleanup: ExitStack) -> Allocator:

@@ -53,7 +53,7 @@ def _pull_back(
     from tegula.gradients import grad, strategy
 
     args, kwargs = call.arguments.fill(lambda array: StandIn(array, device))
-    plan = grad(call.kernel).plan_on(call.grid, args, kwargs | {"grads": {}})
+    plan = grad(call.kernel).plan_for(call.grid, args, kwargs)
     buffers, effects = plan.forward.buffers, plan.forward.effects()[0]
     read, written = ({each.name for each in effects if getattr(each, use)} for use in ("read", "written"))
     arrays: dict[str, Array] = {name: buffer.owner.array for name, buffer in buffers.items()}
@@ -72,7 +72,8 @@ def _pull_back(
         list(needed),
         [name for name in needed if name not in given and name not in written],
     )
-    schedule, options = plan.schedule(call.grid)
+    execution = plan.execution(call.grid)
+    schedule = execution.schedule
     stagings = {name: staging for staging in schedule.stagings for name in staging.offsets}
 
     def argument(name: str, array: Array) -> Any:
@@ -83,7 +84,7 @@ def _pull_back(
     def gradient(chosen: strategy.Gradient) -> Any:
         array, staging = arrays[chosen.name], stagings.get(chosen.name)
         dtype = array.dtype if staging is None else numpy_dtype(staging.dtype)
-        if chosen.adds == strategy.FRESH:
+        if chosen.adds in (strategy.FRESH, strategy.OWNED):
             return jax.ShapeDtypeStruct(array.shape, dtype)
         if staging is not None and chosen.adds == strategy.PRIVATE:
             return InOut(jnp.zeros(staging.span[0] + staging.copies * staging.stride, dtype))
@@ -93,9 +94,9 @@ def _pull_back(
     gradients = {chosen.name: gradient(chosen) for chosen in schedule.strategy.gradients}
     tape = jax.ShapeDtypeStruct((max(schedule.workers * schedule.tape_bytes, 16),), np.uint8)
     stand_ins = {name: argument(name, array) for name, array in arrays.items()}
-    arguments = plan.arguments(schedule, call.grid, stand_ins, gradients, tape)
+    arguments = execution.arguments(plan.forward.arguments, stand_ins, gradients, tape)
     outputs = [each for each in jax.tree.leaves(arguments) if isinstance(each, (InOut, jax.ShapeDtypeStruct))]
-    results = launch(plan.derived, *arguments, grid=schedule.grid_for(call.grid), **options)
+    results = launch(plan.derived, *arguments, grid=execution.grid, **execution.options)
     final = dict(zip(map(id, outputs), results if len(outputs) > 1 else [results], strict=True))
 
     for chosen in (each for each in schedule.strategy.gradients if each.name in needed):

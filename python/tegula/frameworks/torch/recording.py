@@ -38,7 +38,7 @@ def _storage_of(tensor: torch.Tensor) -> int:
 
 class _Launch:
     def __init__(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.plan = gradients.grad(kernel).plan_on(grid, args, kwargs | {"grads": {}})
+        self.plan = gradients.grad(kernel).plan_for(grid, args, kwargs)
         forward = self.plan.forward
         self._sizes, effects = forward.sizes(grid), forward.effects()[0]
         self.tensors = {

@@ -74,6 +74,7 @@ def active_values(
     arguments: Container[ir.Value],
     with_gradient: Container[ir.Value],
     read_back: Iterable[tuple[ir.Value, ir.Value]] = (),
+    constant: Container[ir.Value] = (),
 ) -> set[ir.Value]:
     """`read_back` has more edges: from an integer that is stored, to each load that may see it."""
     users, sources = defaultdict(list), defaultdict(list)
@@ -89,6 +90,7 @@ def active_values(
             elif root not in arguments:  # It may point into any array.
                 loaded += filter(is_float, op.results)
     for source, result in edges:
-        users[source].append(result)
-        sources[result].append(source)
+        if result not in constant:
+            users[source].append(result)
+            sources[result].append(source)
     return _reach(loaded, users) & _reach(stored, sources)

@@ -18,12 +18,13 @@ from tegula.gradients.reverse.forward import Forward, traced_forward
 from tegula.gradients.reverse.loops import INERT, NUMBER, count_first, remove_marks, resized
 from tegula.gradients.reverse.pruning import prune
 from tegula.gradients.reverse.replay import replay
+from tegula.gradients.reverse.shifts import idle_maxima
 from tegula.gradients.reverse.survey import survey
 from tegula.gradients.reverse.sweep import Sweep
 from tegula.gradients.reverse.tapes import READS, WRITES, Tapes
 from tegula.gradients.reverse.tracing import gradient_tracer, remove_redirections
 from tegula.gradients.reverse.workers import loop_over_programs, own_number
-from tegula.gradients.strategy import PRIVATE, Strategy, tape_bytes
+from tegula.gradients.strategy import OWNED, PRIVATE, Strategy, tape_bytes
 from tegula.gradients.surveys import Survey
 from tegula.language.source import SourceFunction
 from tegula.passes.simplify import simplify
@@ -81,11 +82,12 @@ def _reverse(
         if strategy.slots
         else sizes[: forward.loops]
     )
-    strides, arrays = iter(sizes[forward.loops :]), {}
+    shares, arrays = iter(sizes[forward.loops :]), {}
     for chosen, base in zip(strategy.gradients, gradients, strict=True):
-        if chosen.adds == PRIVATE:
-            base = builder.op(ir.AddPtrOp, base, builder.op(ir.MulIOp, worker, next(strides)))
-        arrays[arguments[chosen.name]] = GradientArray(base, chosen, tracer.target.is_gpu)
+        share = next(shares) if chosen.adds in (PRIVATE, OWNED) else None
+        if share is not None and chosen.adds == PRIVATE:
+            base = builder.op(ir.AddPtrOp, base, builder.op(ir.MulIOp, worker, share))
+        arrays[arguments[chosen.name]] = GradientArray(base, chosen, share, tracer.target.is_gpu)
     derived, source = _holder(builder), _holder(builder)
     for op in original:
         op.move_before(ir.terminator_of(source.blocks[0]))
@@ -100,6 +102,10 @@ def _reverse(
         active = active_values(source, passed, arrays, read_back)
         if expand_combiners(source, active):
             active = active_values(source, passed, arrays, read_back)
+        if idle := idle_maxima(source, active, arrays):
+            active = active_values(source, passed, arrays, read_back, idle)
+        for array in arrays.values():
+            array.start_program()
         Sweep(builder, active, arrays, tapes, strategy.unbounded).differentiate(source.blocks[0])
     source.erase()
     remove_redirections(kernel)
