@@ -152,7 +152,7 @@ class _Access:
         if math.prod(self._shape) * size <= _MOST_FETCHED_BYTES:
             self._prefetch(axis)
         with kernel.locks.taking(kernel.scratch) as take:
-            in_versions(kernel, list(op.operands), build, op)
+            in_versions(kernel, [], build, [op])
 
     def _prefetch(self, axis: int) -> None:
         """Each lock would wait for the misses of the row before it."""

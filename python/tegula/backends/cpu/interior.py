@@ -26,7 +26,7 @@ class _Range(NamedTuple):
 
 class Interior:
     def __init__(
-        self, kernel: KernelState, roots: Iterable[ir.Value], store: ir.PointerAccess | None = None
+        self, kernel: KernelState, roots: Iterable[ir.Value], stores: Iterable[ir.PointerAccess] = ()
     ) -> None:
         self._kernel = kernel
         self._code = kernel.code
@@ -40,7 +40,7 @@ class Interior:
         """Whether every mask is gone, and every remainder in an address."""
 
         fused = [ir.producer_of(tile) for tile, _ in kernel.fused_tree(roots) if tile not in kernel.held]
-        for access in dict.fromkeys(op for op in (store, *fused) if isinstance(op, ir.PointerAccess)):
+        for access in dict.fromkeys(op for op in (*stores, *fused) if isinstance(op, ir.PointerAccess)):
             if (mask := access.mask) is not None:
                 self._assume_true(mask)
             for tile, _ in kernel.fused_tree([access.pointer]):

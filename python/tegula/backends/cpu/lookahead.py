@@ -52,7 +52,7 @@ def look_ahead(
                 footprints[op] = _footprint(coming.kernel, op)
             except Unpredictable:
                 continue
-    return Prefetcher(kernel.code, block, footprints)
+    return Prefetcher(kernel.code, block, footprints, kernel.plan.host)
 
 
 def _has_next_iteration(kernel: KernelState, holder: ir.FuncOp | ir.ForOp) -> ir.Value | None:

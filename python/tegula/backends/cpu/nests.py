@@ -324,15 +324,16 @@ def in_versions(
     kernel: KernelState,
     roots: Sequence[ir.Value],
     build: Callable[[Nest], Any],
-    store: ir.PointerAccess | None = None,
+    stores: Sequence[ir.PointerAccess] = (),
     axis: int | None = None,
 ) -> list[ir.Value]:
     """Builds a nest for the interior and one for the edges, and picks between them at run time.
 
     A `build` that only calls `everywhere` may name its `axis`, and then also gets a nest that goes by runs.
     """
-    code, interior = kernel.code, Interior(kernel, roots, store)
-    runs = None if axis is None else Runs(kernel, roots, axis, store)
+    roots = [*roots, *(each for store in stores for each in store.operands)]
+    code, interior = kernel.code, Interior(kernel, roots, stores)
+    runs = None if axis is None else Runs(kernel, roots, axis, stores)
     if runs is None or not runs.is_worthwhile:
         return code.choose(interior.holds, lambda: build(Nest(kernel, interior)), lambda: build(Nest(kernel)))
 

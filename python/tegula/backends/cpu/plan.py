@@ -38,6 +38,7 @@ _SLOW = ir.Division, ir.DivFOp, ir.RemFOp, ir.MathFunction, ir.LibCallOp, ir.Flo
 _COSTLY = 12
 _WORTH_HOLDING = 7
 _WORTH_HOLDING_IF_BROADCAST = 3
+_MOST_ACCESSES = 64  # Beyond that, stores keep their own nests: each is compared with all.
 _DEEPEST_FUSION = 48  # Evaluation recurses.
 
 
@@ -94,6 +95,9 @@ class FusionPlan:
         """Held tiles that a reduction writes on its way, in place of a nest of their own."""
         self.tested_by: dict[ir.StoreOp, list[ir.LoadOp]] = {}
         """Loads that are fused into a store that may overwrite them. It compares their addresses first."""
+        self.riders: dict[ir.Operation, list[ir.StoreOp]] = {}
+        """Stores that a later store or reduction makes on its way, so that they share what they compute."""
+        self.host: dict[ir.Operation, ir.Operation] = {}
         self.cost: dict[ir.Value, int] = {}
         self.has_fences = any(isinstance(op, _FENCES) for op in self.ops)
         self._fusible = {op for op in self.ops if is_fusible(op) and ir.shape_of(op.result)}
@@ -102,6 +106,7 @@ class FusionPlan:
         self._writes = [op for op in self.ops if isinstance(op, (ir.StoreOp, *_FENCES))]
         self._write_positions = [self.position[op] for op in self._writes]
         self._estimate_costs()
+        self._find_riders()
         for op in reversed(self.ops):
             if op in self._fusible:
                 self._decide(op)
@@ -159,6 +164,36 @@ class FusionPlan:
                 self.decisions[result] = Hold.TOO_DEEP
                 depths[result] = 0
 
+    def _find_riders(self) -> None:
+        """Only a row to an array that nothing else touches can wait, and only for the next nest of its
+        size."""
+        accesses = [
+            (op, self.effects.origins(op.pointer)) for op in self.ops if isinstance(op, ir.PointerAccess)
+        ]
+        if self.has_fences or len(accesses) > _MOST_ACCESSES or ir.find(self.ops[0].parent, ir.AssertOp):
+            return
+        following: dict[ir.Block, ir.Operation | None] = {}
+        for op in reversed(self.ops):
+            if not isinstance(op, (ir.StoreOp, ir.ReduceOp)):
+                if op.regions or isinstance(op, ir.DotOp):
+                    following[op.block] = None
+                continue
+            host = following.get(op.block)
+            if (
+                isinstance(op, ir.StoreOp)
+                and host is not None
+                and self.strides.of(op.pointer) == (1,)
+                and ir.shape_of(op.pointer) == ir.shape_of(next(iter(host.operands)))
+                and not any(
+                    other != op and self.effects.may_overlap(origins, self.effects.origins(op.pointer))
+                    for other, origins in accesses
+                )
+            ):
+                self.host[op] = host
+                self.riders.setdefault(host, []).append(op)
+            elif ir.shape_of(next(iter(op.operands))):
+                following[op.block] = op
+
     def _own_cost(self, op: ir.Operation) -> int:
         if isinstance(op, ir.LoadOp):
             return 1 if self.strides.contiguous_axis(op.pointer) is not None else _COSTLY
@@ -169,7 +204,7 @@ class FusionPlan:
         for user, position in ir.uses_of(tile):
             if user not in self._fusible:
                 one_nest = isinstance(user, (ir.StoreOp, ir.Combining))
-                sinks.add(Sink(user, 0 if one_nest else position))
+                sinks.add(Sink(self.host.get(user, user), 0 if one_nest else position))
             elif isinstance(user, READS_HELD_SOURCE) or source_axes(user) is not None:
                 # Two steps tell evaluations apart well enough, and keep these sets small.
                 sinks |= {sink._replace(path=(user, *sink.path[-1:])) for sink in self._sinks[user.result]}

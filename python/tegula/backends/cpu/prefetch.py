@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 from tegula import ir
@@ -49,6 +50,7 @@ class Prefetcher:
         code: CpuBuilder,
         block: ir.Block | None = None,
         footprints: dict[ir.PlainAccess, Footprint] | None = None,
+        riders: Container[ir.Operation] = (),
     ):
         self._code = code
         self.footprints = footprints or {}
@@ -57,7 +59,7 @@ class Prefetcher:
         self._nests = {
             op: ir.shape_of(op.pointer if isinstance(op, ir.StoreOp) else op.sources[0])
             for op in ops
-            if isinstance(op, (ir.ReduceOp, ir.StoreOp))
+            if isinstance(op, (ir.ReduceOp, ir.StoreOp)) and op not in riders
         }
         """The shape of each."""
 

@@ -11,6 +11,7 @@ from tegula.backends.cpu.code import Int, width_of
 from tegula.backends.cpu.kernel_state import KernelState, last_axis
 from tegula.backends.cpu.lanes import Index, Varying
 from tegula.backends.cpu.nests import Nest, in_versions, vector_width
+from tegula.backends.cpu.stores import writer
 
 Values = list[ir.Value]
 
@@ -77,7 +78,12 @@ def _lane_axis(kernel: KernelState, sources: Values) -> int | None:
 def lower_reduce(kernel: KernelState, op: ir.ReduceOp) -> None:
     sources, axis = op.sources, op.axis
     shape, combine = ir.shape_of(sources[0]), _VectorCombiner(kernel, op)
-    lanes, lane_axis = kernel.lanes_for(sources), _lane_axis(kernel, sources)
+    riders = kernel.plan.riders.get(op, [])
+    writers = [writer(kernel, rider) for rider in riders]
+    lanes, lane_axis = (
+        kernel.lanes_for([*sources, *(rider.value for rider in riders)]),
+        _lane_axis(kernel, sources),
+    )
     on_the_way = {tile: kernel.allocate(tile) for tile in kernel.plan.written_by.get(op, ())}
     targets = [kernel.allocate(result) for result in op.results] if len(shape) > 1 else []
     cost = sum(1 if source in kernel.held else kernel.plan.cost.get(source, 1) for source in sources)
@@ -90,6 +96,8 @@ def lower_reduce(kernel: KernelState, op: ir.ReduceOp) -> None:
             kernel.prefetcher.in_nest(op, index)
             for tile, held in on_the_way.items():
                 kernel.scratch.write(held, index, nest.lanes(tile, index))
+            for write in writers:
+                write(nest, index)
             return [nest.dense(source, index) for source in sources]
 
         def finish(index: Index, values: Values) -> None:
@@ -132,7 +140,7 @@ def lower_reduce(kernel: KernelState, op: ir.ReduceOp) -> None:
             )
         return scalars
 
-    scalars = in_versions(kernel, sources, build)
+    scalars = in_versions(kernel, sources, build, riders)
     kernel.held |= on_the_way
     kernel.held.update(zip(op.results, targets, strict=False))
     kernel.scalars.update(zip(op.results, scalars, strict=False))

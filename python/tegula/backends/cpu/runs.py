@@ -62,7 +62,7 @@ def split_of(op: ir.Operation | None) -> Split | None:
 
 class Runs:
     def __init__(
-        self, kernel: KernelState, roots: Sequence[ir.Value], axis: int, store: ir.PointerAccess | None
+        self, kernel: KernelState, roots: Sequence[ir.Value], axis: int, stores: Sequence[ir.PointerAccess]
     ):
         self._kernel, self.axis = kernel, axis
         self._strides: dict[tuple[ir.Value, int | None], int | None] = {}
@@ -76,9 +76,9 @@ class Runs:
         """Parts of masks that are true on one stretch of a run, and which of their operands counts up."""
         self.recomputed: set[ir.Value] = set()
         """Divisions that are scalars in a run. A copy that is held would hide that."""
-        self._masks = [(store.mask, axis, Path())] if store and store.mask else []
+        self._masks = [(store.mask, axis, Path()) for store in stores if store.mask]
         for root in roots:
-            self._search(root, axis, (), store is not None and root == store.pointer)
+            self._search(root, axis, (), any(root == store.pointer for store in stores))
         self.is_worthwhile = any(
             len(ir.shape_of(roots[0])) == 1 or not split.is_remainder or isinstance(split.divisor, int)
             for split in self.splits.values()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from tegula import ir
@@ -55,6 +56,8 @@ def _row_of(kernel: KernelState, access: ir.PlainAccess) -> tuple[Int, int, Any]
 
 def lower_store(kernel: KernelState, op: ir.StoreOp) -> None:
     """Views of one storage seldom touch the same bytes, so loads are held only if their addresses do."""
+    if op in kernel.plan.host:
+        return
     code, loads = kernel.code, kernel.plan.tested_by.get(op)
     if not loads:
         _lower_store(kernel, op)
@@ -83,6 +86,26 @@ def lower_store(kernel: KernelState, op: ir.StoreOp) -> None:
     code.choose(code.all_of(safe), lambda: _lower_store(kernel, op, code.all_of(apart)), hold_loads_first)
 
 
+def writer(kernel: KernelState, op: ir.StoreOp, may_stream: Any = True) -> Callable[[Nest, Index], None]:
+    """What stores one vector, in any nest of the store's shape."""
+    contiguous = kernel.plan.strides.contiguous_axis(op.pointer)
+    streams = contiguous is not None and may_stream is not False and _bypasses_caches(kernel, op, contiguous)
+    if streams is not False:
+        streams = kernel.code.all_of([streams, may_stream])
+
+    def write(nest: Nest, index: Index) -> None:
+        active = nest.mask(op.mask, index) if op.mask else None
+        address, value = nest.lanes(op.pointer, index), nest.lanes(op.value, index)
+        if ADDS in op.attributes:
+            access.add(kernel.code, address, value, index, active)
+        elif streams is False or nest.runs:
+            access.store(kernel.code, address, value, index, active)
+        else:
+            access.stream(kernel.code, address, value, index, active, streams)
+
+    return write
+
+
 def _lower_store(kernel: KernelState, op: ir.StoreOp, may_stream: Any = True) -> None:
     pointers, tile, mask = op.pointer, op.value, op.mask
     shape = ir.shape_of(tile)
@@ -94,27 +117,23 @@ def _lower_store(kernel: KernelState, op: ir.StoreOp, may_stream: Any = True) ->
         fill(kernel, staged, tile)
         kernel.held[tile] = staged
 
-    streams = contiguous is not None and may_stream is not False and _bypasses_caches(kernel, op, contiguous)
-    if streams is not False:
-        streams = kernel.code.all_of([streams, may_stream])
+    riders = kernel.plan.riders.get(op, [])
+    writers = [*(writer(kernel, rider) for rider in riders), writer(kernel, op, may_stream)]
 
     def build(nest: Nest) -> None:
         def write(index: Index) -> None:
-            active = nest.mask(mask, index) if mask else None
-            address, value = nest.lanes(pointers, index), nest.lanes(tile, index)
             kernel.prefetcher.in_nest(op, index)
-            if ADDS in op.attributes:
-                access.add(kernel.code, address, value, index, active)
-            elif streams is False or nest.runs:
-                access.store(kernel.code, address, value, index, active)
-            else:
-                access.stream(kernel.code, address, value, index, active, streams)
+            for each in writers:
+                each(nest, index)
 
-        live = Interior(kernel, []).live_sizes(mask) if mask and shape and not nest.interior else ()
-        nest.everywhere(shape, axis, kernel.lanes_for([tile]), write, live)
+        is_trimmed = mask and shape and not nest.interior and all(x.mask and x.mask == mask for x in riders)
+        live = Interior(kernel, []).live_sizes(mask) if mask and is_trimmed else ()
+        nest.everywhere(
+            shape, axis, kernel.lanes_for([tile, *(rider.value for rider in riders)]), write, live
+        )
 
     if shape:
-        in_versions(kernel, list(op.operands), build, op, axis)
+        in_versions(kernel, [], build, [*riders, op], axis)
     else:
         build(Nest(kernel))
     kernel.held.pop(tile, None)
