@@ -18,7 +18,7 @@ LIBRARY_HOME := $(abspath build-libraries)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup build native demo test test-quick lint format bench gpu-check gpu-pack wheel
-.PHONY: test-wheel test-sanitized test-arm test-libraries
+.PHONY: test-gradients test-wheel test-sanitized test-arm test-libraries
 
 setup: $(VENV)/.installed
 
@@ -49,6 +49,11 @@ test: build
 
 test-quick: build
 	pytest -q -n $(JOBS) -m 'not slow'
+
+# The gradients' tests on every target, where `make test` takes one for each case, and a thousand random kernels.
+test-gradients: build
+	pytest -q -n $(JOBS) test/gradients --targets interpret,cpu,sim:sm_80,sim:sm_90
+	PYTHONPATH=test:$$PYTHONPATH python -m kernel_tools.random_gradients 0 1000
 
 # Runs the CPU tests with kernels compiled for Arm, under QEMU. Needs Debian's qemu-user and gcc-aarch64-linux-gnu.
 test-arm: build

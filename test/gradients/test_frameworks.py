@@ -177,3 +177,11 @@ def test_jax_vjp_of_an_update_in_place(target, dtype, rng):
         np.testing.assert_allclose(
             ours.astype(jnp.float32), theirs, 1e-2 if dtype == jnp.bfloat16 else 1e-4, 1e-5
         )
+
+
+def test_a_transformer_trains_as_in_pytorch():
+    from examples import transformer
+
+    fused, eager = (transformer.train(ops, 12) for ops in (transformer.FUSED, transformer.EAGER))
+    assert fused[-1] < 0.7 * fused[0]
+    np.testing.assert_allclose(fused, eager, 1e-4)

@@ -24,9 +24,9 @@ func.func @softmax(%x: !tile.ptr<f32> {tile.alias_group = 1}, %y: !tile.ptr<f32>
   return
 }
 
-// The first store goes to another array, and the second writes each element where it was read.
+// The first store goes to another array and shares the nest of the second, which writes each element where it was read.
 // CHECK-LABEL: @separate_arrays
-// CHECK: tile.load {{.*}}cpu.fused = "it is cheap to compute again"
+// CHECK: tile.load {{.*}}cpu.fused = "it is used once"
 func.func @separate_arrays(%x: !tile.ptr<f32> {tile.alias_group = 1}, %y: !tile.ptr<f32> {tile.alias_group = 2}) {
   %steps = tile.arange 0 : tensor<64xi32>
   %xs = tile.splat %x : !tile.ptr<f32> -> tensor<64x!tile.ptr<f32>>

@@ -18,7 +18,7 @@ from tegula.gradients.reverse.forward import Forward, traced_forward
 from tegula.gradients.reverse.loops import INERT, NUMBER, count_first, remove_marks, resized
 from tegula.gradients.reverse.pruning import prune
 from tegula.gradients.reverse.replay import replay
-from tegula.gradients.reverse.shifts import idle_maxima
+from tegula.gradients.reverse.shifts import cheapen, idle_maxima
 from tegula.gradients.reverse.survey import survey
 from tegula.gradients.reverse.sweep import Sweep
 from tegula.gradients.reverse.tapes import READS, WRITES, Tapes
@@ -104,6 +104,7 @@ def _reverse(
             active = active_values(source, passed, arrays, read_back)
         if idle := idle_maxima(source, active, arrays):
             active = active_values(source, passed, arrays, read_back, idle)
+            cheapen([] if tracer.target.is_gpu else list(idle))
         for array in arrays.values():
             array.start_program()
         Sweep(builder, active, arrays, tapes, strategy.unbounded).differentiate(source.blocks[0])

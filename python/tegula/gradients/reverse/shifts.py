@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tegula import ir
 from tegula.analysis.address.strides import source_axes
@@ -20,6 +20,11 @@ from tegula.gradients.reverse.activity import live_operations
 from tegula.gradients.reverse.combiners import simple_combiner
 from tegula.gradients.reverse.loops import INERT, is_inside
 from tegula.gradients.reverse.pointers import chain_of
+from tegula.gradients.reverse.values import as_value
+from tegula.language.operators import where
+from tegula.language.reductions import reduce
+from tegula.language.tiles import tensor
+from tegula.language.tracing import builtin, tracer
 
 _MAXIMA = ir.MaxNumFOp, ir.MaximumFOp
 _LN2 = math.log(2)
@@ -247,6 +252,20 @@ class _Proof:
         if not all_fit(following, guess) or not any(all_fit(initial, start) for start in starts):
             return [self._give_up([*initial, *guess, *following])] * len(initial)
         return with_own(lambda own: own._replace(version=(own.version, loop, "after")))
+
+
+def cheapen(maxima: Iterable[ir.Value]) -> None:
+    """An idle maximum need not order zeros by their signs, and then a CPU has an instruction for it."""
+
+    @builtin
+    def larger(a: tensor, b: Any) -> tensor:
+        return where(a > b, a, b)
+
+    builder = tracer().builder
+    for op in map(ir.producer_of, maxima):
+        if isinstance(op, ir.ReduceOp) and isinstance(simple_combiner(op), ir.MaxNumFOp):
+            with builder.at(op):
+                ir.replace(op, reduce(larger(as_value(op.sources[0]), -math.inf), op.axis, larger).handle)
 
 
 def idle_maxima(
