@@ -84,6 +84,13 @@ CASES = [
     ),
     case("a rank that there is not", PULLED, "%r1, 1;", "%r1, 2;", "out-of-bounds access to shared"),
     case("a release to the program alone", SIGNALLED, ".release.cluster", "", "no release of .cluster scope"),
+    case(
+        "a relaxed arrival needs a fence",
+        SIGNALLED.replace(ARRIVE, "fence.acq_rel.cluster;" + ARRIVE.replace("release", "relaxed")),
+        "fence.acq_rel.cluster;",
+        "",
+        "no barrier of the cluster",
+    ),
     case("one thread releases for all", SIGNALLED, "bar.sync 0;", "", "no barrier of the cluster|unwritten"),
     case(
         "a wait at the other's mbarrier",

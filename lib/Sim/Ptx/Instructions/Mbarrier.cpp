@@ -51,8 +51,14 @@ Mask lanesTogether(const Warp &warp, const Operand *address, Mask mask) {
 void runArrive(Warp &warp, I in, Mask mask) {
   // The arrivals' own reads of the barrier come before what they release.
   Mbarrier *barriers[kLanes];
-  for (unsigned lane : Lanes{mask})
-    barriers[lane] = &findMbarrier(warp, lane, in.space, &in.operands[1]);
+  for (unsigned lane : Lanes{mask}) {
+    Place place = locateMbarrier(warp, lane, in.space, warp.addressAt(&in.operands[1], lane));
+    barriers[lane] = &mbarrierAt(warp, lane, place);
+    // A relaxed one releases nothing, so the program that waits for it could never learn of its
+    // read.
+    if (in.order != Order::Relaxed || rankOf(place.address) == warp.program->rank)
+      holdMbarrier(warp, warp.accessor(lane), place);
+  }
   warp.spread(mask);
   Mask unreleased = mask;
   for (unsigned lane : Lanes{mask}) {
