@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import json
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 
 from .builds import Build
-from .launches import Launch, digest
+from .launches import Launch, digest, write
 
 PACKAGES = {"liger": ["liger-kernel"], "fla": ["fla-core"], "inductor": ["torch", "transformers"]}
 _HERE = Path(__file__).parent
@@ -52,6 +53,14 @@ class Cache:
 
     def builds_of(self, launches: Sequence[Launch], arch: str) -> Iterator[Build]:
         missing = {str(self._path(each, arch)): asdict(each) for each in launches if not self.has(each, arch)}
-        if missing:
-            _child("theirs", given=json.dumps({"arch": arch, "cache": str(self.folder), "launches": missing}))
+        while missing := {path: each for path, each in missing.items() if not Path(path).exists()}:
+            try:
+                _child(
+                    "theirs", given=json.dumps({"arch": arch, "cache": str(self.folder), "launches": missing})
+                )
+            except subprocess.CalledProcessError as error:
+                if error.returncode != -signal.SIGABRT:
+                    raise
+                reached = next(path for path in map(Path, missing) if not path.exists())
+                write(reached, json.dumps(asdict(Build(error="an assertion of its compiler fails"))))
         return (Build(**json.loads(self._path(each, arch).read_text())) for each in launches)

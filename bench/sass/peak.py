@@ -9,7 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from examples import descriptor_attention, persistent_matmul
+from examples import descriptor_attention, persistent_matmul, scaled_matmul
 
 from .cases import Case
 
@@ -43,6 +43,21 @@ def _matmuls(arch: str, blocks: int, warps: int) -> Iterator[_Made]:
         tile,
         {"num_warps": warps, "num_stages": 3},
     )
+
+
+def _scaled_matmuls(arch: str, blocks: int, warps: int) -> Iterator[_Made]:
+    """With 256 columns, Triton compiles the specialised kernel for sm_100 to a lone `trap`."""
+    rows, columns = 128 * blocks, 128
+    for name in ("mxfp8", "nvfp4"):
+        step = 256 if (name, arch) == ("nvfp4", "sm_100") else 128
+        a, b = (
+            scaled_matmul.quantise(_array(size, 6 * step, dtype=np.float32), name) for size in (rows, columns)
+        )
+        arguments = scaled_matmul.arguments(a, b, _array(rows, columns), (rows, columns, step), swizzle=True)
+        tile = dict(zip(("A", "B", "GROUP", "SWIZZLED"), arguments[-4:], strict=True))
+        tile |= {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": step}
+        options = {"num_warps": warps, "num_stages": 2 if (name, arch) == ("mxfp8", "sm_120") else 3}
+        yield f"persistent {name}", scaled_matmul.scaled_kernel, (1,), arguments[:-4], tile, options
 
 
 def _attention(arch: str, blocks: int, warps: int) -> Iterator[_Made]:
@@ -82,6 +97,7 @@ def peak_cases(arch: str) -> dict[str, Case]:
         warps = 4 if is_specialised and arch == "sm_90" else 8
         for name, kernel, grid, arguments, tile, options in (
             *_matmuls(arch, blocks, warps),
+            *_scaled_matmuls(arch, blocks, warps),
             *_attention(arch, blocks, warps),
         ):
             name = f"peak.{name}{' specialised' * is_specialised}{' in clusters' * (blocks > 1)}"

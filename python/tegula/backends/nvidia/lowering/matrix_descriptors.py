@@ -38,13 +38,13 @@ class MatrixDescriptor(NamedTuple):
         return self.stride_bytes // 16 | self.is_tcgen05 << 14 | {128: 1, 64: 2, 32: 3}[self.swizzle] << 30
 
 
-def _in_units(code: Scalars, address: Reg) -> Reg:
+def in_units(code: Scalars, address: Reg) -> Reg:
     """Term by term, since all are multiples of 16. A slot's number then costs one multiply-add."""
     base, units = address.base, code.constant(address.addend >> 4)
     if base is None:
         return units
     if base.name == "llvm.add":
-        return functools.reduce(code.add, (_in_units(code, term) for term in base.operands), units)
+        return functools.reduce(code.add, (in_units(code, term) for term in base.operands), units)
     if base.name == "llvm.mul" and (stride := base.operands[1].number) and stride % 16 == 0:
         return code.add(code.mul(base.operands[0], stride // 16), units)
     # In a cluster, the block's rank lies above the address.
@@ -79,7 +79,7 @@ class Descriptors:
     @property
     def address(self) -> Reg:
         """As the low word holds it: 14 bits, in units of 16 bytes."""
-        return _in_units(self._kernel.code, self._start)
+        return in_units(self._kernel.code, self._start)
 
     def _bytes(self, across: int, k: int) -> int:
         where = positions(self._memory.shape)

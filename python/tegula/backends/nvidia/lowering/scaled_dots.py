@@ -11,7 +11,7 @@ from tegula.backends.gpu.layouts.linear import padded_size, positions
 from tegula.backends.nvidia.fragments import MMA_K_BYTES
 from tegula.backends.nvidia.lowering.emitter import Reg, operand_list
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile
-from tegula.backends.nvidia.lowering.matrix_descriptors import Descriptors
+from tegula.backends.nvidia.lowering.matrix_descriptors import Descriptors, in_units
 from tegula.backends.nvidia.lowering.mbarriers import cta_group, for_pair, issue
 from tegula.backends.nvidia.lowering.tensor_memory import offset_in
 from tegula.backends.nvidia.passes.block_scaling import (
@@ -26,6 +26,7 @@ from tegula.elements import BY_MLIR_NAME
 
 _SCALE_DESCRIPTOR = 128 // 16 | 1 << 14
 """The high word, for rows of 16 bytes with no swizzle, of which each 8 follow the last."""
+_FIRST_BLOCK = 7
 
 
 class Kind(NamedTuple):
@@ -166,15 +167,19 @@ class _Landing:
         self._down, self._along = scale_blocks(*self._memory.shape)
         self.end = start + BLOCK_COLUMNS * self._down * self._along
 
-    def column(self, row: int, group: int) -> int:
+    def _column(self, row: int, group: int) -> int:
         return self._start + BLOCK_COLUMNS * (group // BLOCK_GROUPS * self._down + row // TMEM_ROWS)
 
-    def copies(self, group: str, source: str, landing: str) -> list[str]:
+    def block(self, row: int, group: int) -> str:
+        """The operand of the assembly that has its address."""
+        return f"${_FIRST_BLOCK + self._column(row, group) // BLOCK_COLUMNS}"
+
+    def copies(self, group: str, source: str) -> list[str]:
         rows, groups = self._memory.shape
         return [
             f"add.s32 low, {source}, {self._memory.offset(positions(self._memory.shape).of(at)) // 16}; "
             f"mov.b64 a, {{low, {_SCALE_DESCRIPTOR:#x}}}; "
-            f"@$4 tcgen05.cp.{group}.32x128b.warpx4 [{landing}+{self.column(*at)}], a;"
+            f"@$4 tcgen05.cp.{group}.32x128b.warpx4 [{self.block(*at)}], a;"
             for at in itertools.product(range(0, rows, TMEM_ROWS), range(0, groups, BLOCK_GROUPS))
         ]
 
@@ -195,8 +200,8 @@ def _in_tensor_memory(kernel: GpuKernel, op: ir.TCScaledMMAOp) -> None:
     lines = [
         "{ .reg .b32 low; .reg .b64 a, b; .reg .pred always; setp.eq.u32 always, 0, 0;",
         "tcgen05.fence::after_thread_sync;",
-        *left_scales.copies(cta_group(kernel), "$5", "$7"),
-        *right_scales.copies(cta_group(kernel), "$6", "$7"),
+        *left_scales.copies(cta_group(kernel), "$5"),
+        *right_scales.copies(cta_group(kernel), "$6"),
     ]
     depth = contents_of(op.a)[1].shape[1] << (kind.a == E2M1)
     for m, k in itertools.product(range(0, rows, TMEM_ROWS), range(0, depth, kind.depth)):
@@ -204,19 +209,18 @@ def _in_tensor_memory(kernel: GpuKernel, op: ir.TCScaledMMAOp) -> None:
         word = _instruction_descriptor(
             kind, (left.transposed, right.transposed), TMEM_ROWS << op.paired, columns, group % BLOCK_GROUPS
         )
-        scales = f"[$7+{left_scales.column(m, group)}], [$7+{right_scales.column(0, group)}]"
+        scales = f"[{left_scales.block(m, group)}], [{right_scales.block(0, group)}]"
         operands = f"[$0+{offset_in(op.total, m, 0)}], a, b, {word:#x}, {scales}, {'always' if k else '$3'}"
         lines += left.make("a", 1, m, along), right.make("b", 2, 0, along)
         lines.append(f"@$4 tcgen05.mma.{cta_group(kernel)}.{kind.qualifiers}.block{kind.group} {operands};")
     first = kernel.scalar(op.total), left.address, right.address, kernel.scalar(op.adds)
-    sources = [
-        code.bitwise("and", code.bitwise("lshr", kernel.scalar(each), 4), 0x3FFF)
-        for each in (op.a_scale, op.b_scale)
-    ]
+    sources = [in_units(code, kernel.scalar(each)) for each in (op.a_scale, op.b_scale)]
+    # As registers, which stay outside the loop. The instruction takes no offset beside them.
+    blocks = [code.add(kernel.scalar(op.landing), x) for x in range(0, left_scales.end, BLOCK_COLUMNS)]
     text = "\n\t".join(lines) + " }"
     issue(
         kernel,
-        lambda elected: code.assembly(text, [], *first, elected, *sources, kernel.scalar(op.landing)),
+        lambda elected: code.assembly(text, [], *first, elected, *sources, *blocks),
         for_pair(kernel),
     )
 
