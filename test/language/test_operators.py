@@ -5,6 +5,8 @@ import math
 import numpy as np
 import pytest
 
+import tegula
+import tegula.language as tl
 from kernel_tools import FLOATS, INTEGERS, NUMPY_TYPES, check, sample
 
 
@@ -245,3 +247,27 @@ def test_swizzle2d_walks_each_group_of_rows_by_column(target):
     rows, columns = np.array(order, np.int32).T.reshape(2, 7, 5)
     setup = "i, j = tl.swizzle2d(tl.arange(0, 7)[:, None], tl.arange(0, 5)[None, :], 7, 5, 3)"
     check({"i": rows, "j": columns}, {}, setup=setup)
+
+
+@tegula.jit
+def compare_with_run(out, bounds, block, WIDEN: tl.constexpr):
+    run = block * 128 + tl.arange(0, 128)
+    x, n = (run.to(tl.int64) if WIDEN else run)[None, :], tl.load(bounds + tl.arange(0, 32))[:, None]
+    bits = (x < n) + 2 * (x <= n) + 4 * (x > n) + 8 * (x >= n) + 16 * (n < x) + 32 * (n >= x)
+    tl.store(out + tl.arange(0, 128)[None, :] * 32 + tl.arange(0, 32)[:, None], bits)
+
+
+@pytest.mark.parametrize(
+    ("counted", "bounded"), [(np.int32, np.int32), (np.int64, np.int64), (np.int32, np.int64)]
+)
+def test_comparisons_with_a_run_at_the_ends_of_its_type(target, counted, bounded):
+    ends, limits = np.iinfo(counted), np.iinfo(bounded)
+    for first in 0, -128, ends.min, ends.max - 127:
+        near = [min(max(first + step, limits.min), limits.max) for step in (-2, -1, 0, 1, 64, 126, 127, 128)]
+        bounds = np.resize(np.array([*near, limits.min, limits.max, 0, 1 << 30], bounded), 32)
+        out = np.zeros((128, 32), np.int32)
+        compare_with_run[(1,)](out, bounds, counted(first // 128), counted != bounded, num_warps=1)
+        x, n = (first + np.arange(128))[:, None], bounds[None, :]
+        np.testing.assert_array_equal(
+            out, (x < n) + 2 * (x <= n) + 20 * (x > n) + 8 * (x >= n) + 32 * (n >= x)
+        )

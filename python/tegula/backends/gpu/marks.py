@@ -8,6 +8,10 @@ REPEATS = "tilegpu.repeats"
 """How many neighbouring results are equal, along each axis."""
 OWNED = "tilegpu.owned"
 """On a load: of the threads that would hold copies, only the first needs its result, and makes it."""
+ALIGNED_RUNS = "tilegpu.aligned_runs"
+"""Which operands of a comparison vary along one axis alone, and count up from a multiple of its size.
+Each is named by the predicate that would have it on the left, since a folder may swap the two."""
+MIRRORED = {"slt": "sgt", "sle": "sge", "sgt": "slt", "sge": "sle"}
 UNSIGNED = "tilegpu.unsigned"
 """A 0 or 1 for each of a dot's two operands, if either is unsigned."""
 TESTS = "tilegpu.tests"

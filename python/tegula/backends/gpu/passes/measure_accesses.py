@@ -14,7 +14,8 @@ from tegula import ir
 from tegula.analysis.address.axes import NONNEGATIVE, AxisAnalysis
 from tegula.backends.gpu.chips import Chip
 from tegula.backends.gpu.configuration import Partition, chip_of, partition_of
-from tegula.backends.gpu.marks import CONTIGUITY, REPEATS, VECTOR
+from tegula.backends.gpu.layouts.linear import padded_size
+from tegula.backends.gpu.marks import ALIGNED_RUNS, CONTIGUITY, MIRRORED, REPEATS, VECTOR
 from tegula.backends.gpu.passes.preconditions import Preconditions
 from tegula.backends.gpu.passes.shrink_loads import repeats_of, shrink
 from tegula.backends.gpu.remarks import remark
@@ -45,6 +46,10 @@ def measure_accesses(module: ir.Module) -> None:
     for binary in ir.find(kernel, ir.Binary):
         if isinstance(binary, (ir.CmpIOp, ir.Quotient, ir.ShRSIOp, ir.ShRUIOp)):
             _mark_repeats(binary, facts)
+        if isinstance(binary, ir.CmpIOp) and (predicate := binary.predicate) in MIRRORED:
+            sides = zip(binary.operands, (predicate, MIRRORED[predicate]), strict=True)
+            if runs := [seen for operand, seen in sides if _is_aligned_run(operand, facts)]:
+                ir.set_attribute(binary, ALIGNED_RUNS, " ".join(runs))
     for hint in ir.find(kernel, ir.HintOp):
         ir.replace(hint, hint.source)
 
@@ -58,6 +63,17 @@ def _mark_repeats(op: ir.Binary, facts: AxisAnalysis) -> None:
     constancy = [axis.constancy for axis in facts[op.result].axes]
     if constancy != [min(facts[x].axes[i].constancy for x in op.operands) for i in range(len(constancy))]:
         ir.set_attribute(op, REPEATS, constancy)
+
+
+def _is_aligned_run(value: ir.Value, facts: AxisAnalysis) -> bool:
+    shape = ir.shape_of(value)
+    varying = [
+        (size, axis) for size, axis in zip(shape, facts[value].axes, strict=False) if axis.constancy < size
+    ]
+    if len(varying) != 1 or ir.element_of(value) not in ("i32", "i64"):
+        return False
+    ((size, axis),) = varying
+    return size == padded_size(size) and min(axis.contiguity, axis.divisibility) >= size
 
 
 def element_size(access: ir.PointerAccess) -> int:

@@ -11,8 +11,8 @@ import numpy as np
 from tegula import ir
 from tegula.analysis.address.axes import NONNEGATIVE
 from tegula.backends.gpu.layouts.algebra import log2
-from tegula.backends.gpu.marks import REPEATS
 from tegula.backends.nvidia.lowering.casts import convert_float, float_to_int, int_to_float, widened
+from tegula.backends.nvidia.lowering.comparisons import compare, repeats_of
 from tegula.backends.nvidia.lowering.emitter import Reg
 from tegula.backends.nvidia.lowering.kernel import GpuKernel, Rules, Tile, type_of
 from tegula.backends.nvidia.lowering.minifloats import E2M1, from_minifloat
@@ -24,13 +24,6 @@ _Maker = Callable[..., Function]
 """Takes the `GpuKernel` and an operation, and gives what that does to one element of each operand."""
 
 _FOLDED_OFFSET = 1 << 16
-_FEW_COORDINATES = 4
-
-
-def _repeats(kernel: GpuKernel, op: ir.Operation) -> int:
-    """The bits of a position that the result does not depend on."""
-    groups = ir.attribute_of(op, REPEATS)
-    return kernel.layout_of(op.result).positions.of([n - 1 for n in groups]) if groups else 0
 
 
 def _constant(kernel: GpuKernel, op: ir.ConstantOp | ir.PoisonOp) -> Function:
@@ -187,63 +180,6 @@ def _absolute(kernel: GpuKernel, op: ir.AbsIOp) -> Function:
     return lambda x: code.intrinsic("smax", x, code.sub(code.constant(0, x.type), x))
 
 
-def _counted(x: Reg) -> tuple[Reg | None, int]:
-    """An integer, or the 32 bits that it was widened from, as a base and a small constant."""
-    x = x.operands[0] if x.name == "llvm.sext" and x.operands[0].type == "i32" else x
-    return (x.base, x.addend) if abs(x.addend) < 1 << 30 and width_of(x.type) >= 32 else (None, 0)
-
-
-def _matching(kernel: GpuKernel, op: ir.Comparison) -> Function | None:
-    """`base + c == target` as `c == target - base`, in 32 bits, where many elements differ only in c."""
-    code, lhs, rhs = kernel.code, kernel.tiles[op.lhs], kernel.tiles[op.rhs]
-    is_swapped = len(set(lhs.values())) < len(set(rhs.values()))
-    pairs = {(rhs[r], x) if is_swapped else (x, rhs[r]) for r, x in lhs.items()}
-    shared = {(_counted(x)[0], target) for x, target in pairs}
-    if len(pairs) < _FEW_COORDINATES * len(shared) or not all(
-        base and target.base for base, target in shared
-    ):
-        return None
-
-    def fits(wide: Reg) -> Reg:
-        return code.compare("eq", code.resize(code.resize(wide, "i32"), "i64", signed=True), wide)
-
-    @functools.cache
-    def distance(base: Reg, target: Reg) -> Reg:
-        difference = code.sub(code.resize(target, base.type), base)
-        if target.type == "i32":
-            return difference
-        is_near = fits(difference if base.type == "i64" else target)
-        return code.select(is_near, code.resize(difference, "i32"), -1 << 31)
-
-    def apply(a: Reg, b: Reg) -> Reg:
-        base, addend = _counted(b if is_swapped else a)
-        return code.compare(op.predicate, distance(base, a if is_swapped else b), addend)
-
-    return apply
-
-
-def _compare(kernel: GpuKernel, op: ir.Comparison) -> Function:
-    code, predicate = kernel.code, op.predicate
-    if predicate not in ("eq", "ne", "slt", "sge") or not ir.shape_of(op.result):
-        return functools.partial(code.compare, predicate)
-    if predicate in ("eq", "ne"):
-        return _matching(kernel, op) or functools.partial(code.compare, predicate)
-    repeats = _repeats(kernel, op)
-    coordinates = {x for register, x in kernel.tiles[op.lhs].items() if not register & repeats}
-    bounds = set(kernel.tiles[op.rhs].values())
-    if len(bounds) > 1 or len(coordinates) < _FEW_COORDINATES:
-        return functools.partial(code.compare, predicate)
-
-    def apply(a: Reg, b: Reg) -> Reg:
-        if a.base not in code.coordinates or not 0 <= a.addend < 1 << 30 or b.number is not None:
-            return code.compare(predicate, a, b)
-        # `thread + c < n` as `c < n - thread` holds one register for the tile, and not one for each c.
-        room = code.sub(code.intrinsic("smax", b, code.constant(0)), a.base)
-        return code.compare("sgt" if predicate == "slt" else "sle", room, a.addend)
-
-    return apply
-
-
 def _library_call(kernel: GpuKernel, op: ir.LibCallOp) -> Function:
     # libdevice's own is approximate unless nvcc links it, and the manual promises that it is exact.
     symbol = "__nv_fsqrt_rn" if op.symbol == "__nv_sqrtf" else op.symbol
@@ -294,7 +230,7 @@ FUNCTIONS: dict[type[ir.Operation], _Maker] = {
     ir.AddPtrOp: _add_pointer,
     **dict.fromkeys([ir.LogOp, ir.Log2Op, ir.SinOp, ir.CosOp, ir.ErfOp], _by_libdevice),
     **dict.fromkeys([ir.DivSIOp, ir.DivUIOp, ir.RemSIOp, ir.RemUIOp], _divide),
-    **dict.fromkeys([ir.CmpIOp, ir.CmpFOp], _compare),
+    **dict.fromkeys([ir.CmpIOp, ir.CmpFOp], compare),
     **dict.fromkeys([ir.ExtSIOp, ir.ExtUIOp, ir.TruncIOp], _resize),
     **dict.fromkeys([ir.ExtFOp, ir.TruncFOp, ir.FloatCastOp], _float_cast),
     **dict.fromkeys([ir.SIToFPOp, ir.UIToFPOp], _int_to_float),
@@ -309,7 +245,7 @@ def _each_register(kernel: GpuKernel, op: ir.Elementwise) -> Tile:
         return dict.fromkeys(registers, function())
     if bit := pairs_of(kernel, op, kernel.layout_of(op.result)):
         return each_pair(kernel, op, bit, function)
-    repeats = _repeats(kernel, op)
+    repeats = repeats_of(kernel, op)
     # A select's condition may be a scalar. Broadcasts repeat whole rows of operands, which are done once.
     rows = list(
         zip(
