@@ -337,3 +337,11 @@ def test_a_loop_without_products_is_pipelined_on_request(arch, rng):
     x, out = -1 - rng.random((5, 400), np.float32), np.zeros(5, np.float32)
     assert "cp.async" in peaks_kernel[(1,)](x, out, 5, 400).asm["ptx"]
     np.testing.assert_array_equal(out, x.max(axis=1))
+
+
+def test_a_dot_stays_in_flight_only_if_the_next_has_registers_beside_it(monkeypatch):
+    monkeypatch.setattr(tegula.settings, "target", "sim:sm_90")
+    q, k, v, out = np.ones((4, 1, 256, 64), np.float16)
+    kernel = attention.attention(q, k, v, out, (128, 128), num_warps=4)
+    assert (out == 1).all()
+    assert "serialised wgmma" not in [each["kind"] for each in kernel.metadata.backend["remarks"]]

@@ -26,8 +26,9 @@ class Copies:
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, builder = schedule, ir.Builder(schedule.loop)
+        single, self._place = schedule.read_before_refill, schedule.place_of_copies
         self._rings = {
-            load: builder.op(ir.AllocOp, type=ring_type(load), slots=schedule.slots_of(load))
+            load: builder.op(ir.AllocOp, type=ring_type(load), slots=1 if load in single else schedule.slots)
             for load in schedule.loads
         }
         self._by_tma = [load for load in schedule.loads if isinstance(load, ir.ViewLoadOp)]
@@ -55,7 +56,7 @@ class Copies:
             starts.append(start_copy(builder, load, buffer, functools.partial(self._mbarrier, builder)))
         if self._copied:
             starts.append(ir.Builder.after(starts[-1], self.loop).create(ir.CommitOp))
-        place = ir.operations_of(self.loop.body)[0 if schedule.refills_early else -1]
+        place = self._place if schedule.refills_early else self.loop.end
         if schedule.has_late_mmas:
             ir.Builder(place, self.loop.location).create(ir.WaitMMAsOp, attributes={"pending": 1})
         free = self._previous if schedule.slots > schedule.depth else self._slot

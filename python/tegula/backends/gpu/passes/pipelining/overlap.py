@@ -8,12 +8,17 @@ for ...:                                        for ...:
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tegula import ir
+from tegula.backends.gpu.configuration import partition_of
 from tegula.backends.gpu.layouts.encoding import is_buffer
 from tegula.backends.gpu.passes.rewriting import is_inside, root_of
+
+_OTHER_REGISTERS = 32
+"""For addresses and counters."""
 
 
 def _waits(loop: ir.ForOp) -> list[ir.WaitDotsOp]:
@@ -27,6 +32,14 @@ def _carried_by(loop: ir.ForOp, wait: ir.WaitDotsOp) -> ir.Value:
 def _accumulates_in_place(loop: ir.ForOp, wait: ir.WaitDotsOp) -> bool:
     dot, carried = ir.made_by(wait.value, ir.DotLike), _carried_by(loop, wait)
     return ir.users_of(carried) == [dot] and dot.accumulator == carried and is_buffer(dot.a)
+
+
+def _fit_together(*waits: ir.WaitDotsOp) -> bool:
+    """With too few registers for all that is in flight, ptxas would wait after every instruction."""
+    dots, partition = [ir.made_by(wait.value, ir.DotLike) for wait in waits], partition_of(waits[0])
+    tiles = [tile for dot in dots for tile in (dot.result, dot.a) if not is_buffer(tile)]
+    held = sum(math.prod(ir.shape_of(tile)) * ir.size_of(ir.element_of(tile)) for tile in tiles)
+    return held // (4 * partition.num_threads) + _OTHER_REGISTERS <= partition.registers
 
 
 def deferrable_waits(loop: ir.ForOp, rings: set[ir.Value]) -> list[ir.WaitDotsOp]:
@@ -43,7 +56,7 @@ def deferrable_waits(loop: ir.ForOp, rings: set[ir.Value]) -> list[ir.WaitDotsOp
             for user in ir.users_of(_carried_by(loop, wait))
         )
         if _accumulates_in_place(loop, wait) or (
-            wait == waits[-1] != first and first not in found and after_first
+            wait == waits[-1] != first and first not in found and after_first and _fit_together(first, wait)
         ):
             found.append(wait)
     return found

@@ -53,10 +53,29 @@ class Schedule:
             slice_of(self.loop, [value for load in self.loads for value in inputs_of(load)])[0] + self.loads
         )
 
-    def slots_of(self, load: Load) -> int:
-        """A copy at the end of an iteration may refill what that has read into registers."""
-        is_done_by_then = self.depth == 1 and not self.refills_early and load not in self.staged
-        return 1 if is_done_by_then and isinstance(load, ir.LoadOp) else self.slots
+    @property
+    def read_before_refill(self) -> list[Load]:
+        """They are in registers by the time of the next copies, so one slot is enough."""
+        plain = [load for load in self.loads if isinstance(load, ir.LoadOp) and load not in self.staged]
+        if self.depth > 1:
+            return []
+        if not self.refills_early:
+            return [*plain]
+        # The copies wait for these reads, but still overlap every dot.
+        dots = [
+            op
+            for op in ir.operations_of(self.loop.body)
+            if isinstance(op, ir.DotLike) or ir.find(op, ir.DotLike)
+        ]
+        return [load for load in plain if dots and load.is_before_in_block(dots[0]) and not is_small(load)]
+
+    @property
+    def place_of_copies(self) -> ir.Operation:
+        """They go before this."""
+        ops = ir.operations_of(self.loop.body)
+        if not self.refills_early:
+            return ops[-1]
+        return ops[max((ops.index(load) + 1 for load in self.read_before_refill), default=0)]
 
     @property
     def refills_early(self) -> bool:
