@@ -86,3 +86,19 @@ tl.store(x + 512 + c, tl.load(x + 511 - c))
 def test_an_assertion_leaves_later_shuffles_no_slow_path(simulated):
     body = "v = tl.load(x + tl.arange(0, 128)); tl.device_assert(v > 0); tl.store(x, tl.sum(v))"
     assert "BRA.DIV" not in kernel_of("x", body).specialize(np.float32, assertions=True).asm["sass"]
+
+
+def test_sines_share_the_memory_of_their_rare_path(simulated):
+    body = "c = tl.arange(0, 1024); tl.store(x + c, tl.sin(tl.load(x + c)))"
+    compiled = kernel_of("x", body).specialize(np.float32)
+    assert compiled.metadata.backend["local_bytes"] < 64
+    assert compiled.asm["sass"].count("LDG") <= 2 + 8
+
+
+@pytest.mark.parametrize("first", [0, 1008, -1008])
+def test_a_division_by_a_constant_is_unsigned_where_the_launch_allows(simulated, first):
+    body = "c = tl.arange(0, 512); tl.store(out + c, (first + c) // 8 % 28)"
+    out, dividends = np.zeros(512, np.int32), first + np.arange(512)
+    compiled = kernel_of("out, first", body)[(1,)](out, first)
+    np.testing.assert_array_equal(out, np.fmod(np.trunc(dividends / 8), 28))
+    assert first < 0 or "srem" not in compiled.asm["llvm"]

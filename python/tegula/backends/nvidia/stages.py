@@ -28,10 +28,12 @@ _LINKING = "nvvm-reflect,function(simplifycfg),cgscc(inline,function(sroa)),glob
 _SKIPPED = (
     *("separate-const-offset-from-gep", "consthoist", "load-store-vectorizer", "nvptx-tag-invariant-loads"),
     *("mergeicmps", "expand-memcmp", "replace-with-veclib", "partially-inline-libcalls", "objc-arc-contract"),
-    *("stack-coloring", "stack-slot-coloring", "stack-frame-layout"),
+    *("stack-slot-coloring", "stack-frame-layout"),
     *("livedebugvalues", "removeredundantdebugvalues", "machine-sanmd"),
 )
 """Passes of the code generator that find nothing to do in our code, and take a sixth of its time."""
+_MOST_BOUNDS = 2
+"""On registers, that ptxas gets to try. Each costs another run."""
 _FLUSH_DENORMALS = 'llvm.module_flags [#llvm.mlir.module_flag<override, "nvvm-reflect-ftz", 1 : i32>]'
 
 
@@ -87,6 +89,9 @@ def make_llvm(architecture: Architecture, module: ir.Module, metadata: Metadata)
         name for name in external if re.search(rf'^declare .*@"?{re.escape(name)}"?\(', text, re.M)
     ]:
         raise CompilationError(f"neither libdevice nor extern_libs has the function {missing[0]}")
+    if libraries and not metadata.options.extern_libs:
+        # ptxas would write out the rare path of each sine and cosine, for huge arguments.
+        text = re.sub(r'(!"llvm.loop.unroll.count", i32) \d+', r"\1 1", text)
     metadata.backend["needed_registers"] = max(map(int, re.findall(r'"tegula.registers"="(\d+)"', text)))
     return text
 
@@ -110,12 +115,11 @@ def _assemble(architecture: Architecture, ptx: str, metadata: Metadata) -> toolc
         return assembled
     # ptxas also spends registers on a longer schedule, though more resident warps would hide that latency.
     needed = metadata.backend.get("needed_registers", limit)
-    step, blocks = next(
-        (x for x in _register_steps(architecture, metadata).items() if x[0] >= needed), (limit, 1)
-    )
-    if step < assembled.usage["registers"]:
+    steps = _register_steps(architecture, metadata).items()
+    for blocks in [x for step, x in steps if needed <= step < assembled.usage["registers"]][:_MOST_BOUNDS]:
         tighter = toolchain.assemble(ptx, architecture.processor, [f"--minnctapersm={blocks}", *flags])
-        return assembled if tighter.usage["spill_bytes"] else tighter
+        if not tighter.usage["spill_bytes"]:
+            return tighter
     return assembled
 
 

@@ -94,7 +94,8 @@ def _prove_signs(
 ) -> None:
     """`(block * 128 + arange) % n` counts up only if the dividend is not negative.
 
-    Marks the divisions where that is proven, and those where it widens an access and a launch can check it.
+    Marks the divisions where that is proven. A launch checks it where it widens an access, or shortens a
+    division that is no shift.
     """
     kernel = ir.kernel_of(module)
     proven = AxisAnalysis(kernel)
@@ -111,23 +112,25 @@ def _prove_signs(
         if elements_at_once(op, optimistic) > elements_at_once(op, proven)
         or _contiguity(op, optimistic) > _contiguity(op, proven) == 1
     ]
-    needed = _tiles_behind(kernel, widened) if widened else set()
-    for op in ir.find(kernel, ir.Division):
-        if op.is_signed and op.result in optimistic.assumed:
-            dividend = op.lhs
-            is_worth_a_check = op.result in needed and proven[dividend].likely_nonnegative
-            if (preconditions.ensure if is_worth_a_check else preconditions.prove)(op, dividend, 0):
-                ir.mark(op, NONNEGATIVE)
+    roots = [value for op in widened for value in (op.pointer, op.mask) if value is not None]
+    divisions = [op for op in ir.find(kernel, ir.Division) if op.is_signed and ir.shape_of(op.result)]
+    costly = [op.result for op in divisions if (ir.constant_of(op.rhs) or 1).bit_count() > 1]
+    divisions = [op for op in divisions if op.result in optimistic.assumed or op.result in costly]
+    roots += costly
+    needed = _tiles_behind(kernel, roots) if roots else set()
+    for op in divisions:
+        is_worth_a_check = op.result in needed and proven[op.lhs].likely_nonnegative
+        if (preconditions.ensure if is_worth_a_check else preconditions.prove)(op, op.lhs, 0):
+            ir.mark(op, NONNEGATIVE)
 
 
-def _tiles_behind(kernel: ir.FuncOp, accesses: list[ir.PointerAccess]) -> set[ir.Value]:
-    """Those that the pointers and masks of these accesses are computed from."""
+def _tiles_behind(kernel: ir.FuncOp, tiles: list[ir.Value]) -> set[ir.Value]:
+    """These, and those that they are computed from."""
     sources: dict[ir.Value, list[ir.Value]] = {}
     for op in ir.find(kernel, ir.ControlFlow):
         for source, destination in op.forwarded():
             sources.setdefault(destination, []).append(source)
-    pending = [value for op in accesses for value in (op.pointer, op.mask) if value is not None]
-    seen = set()
+    pending, seen = list(tiles), set()
     while pending:
         value = pending.pop()
         if value in seen or not ir.shape_of(value):
