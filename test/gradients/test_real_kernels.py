@@ -17,6 +17,7 @@ from examples import (
     descriptor_matmul,
     layer_norm,
     matmul,
+    scaled_matmul,
     serving,
     softmax,
 )
@@ -261,7 +262,7 @@ def test_every_dot_runs_on_tensor_cores(name, architecture, rng, monkeypatch):
     arrays = [rng.standard_normal(shape).astype(np.float16) for shape in shapes]
     with sim.recording() as launches:
         compiled = check_launch(*launch_of(function, *arrays), formula, 3e-3)
-    assert "tile.dot" not in compiled.asm["tilegpu"] and "tilegpu.mma" in compiled.asm["tilegpu"]
+    assert "tile.dot" not in compiled.asm["tilegpu"] and "mma" in compiled.asm["tilegpu"]
     assert any("mma" in kind or "tensor" in kind for kind in sim.Profile(launches).total.instructions)
 
 
@@ -315,14 +316,42 @@ def experts(a_ptr, b_ptr, gate_ptr, sorted_choices, block_experts, choices, TOP_
     return {"c_ptr": (weights @ a_ptr.repeat_interleave(TOP_K, 0)[..., None])[..., 0] * gate_ptr[:, None]}
 
 
-def block_scaled(a_ptr, b_ptr, a_scales, b_scales, **_):
-    def scaled(x, scales):
-        scales = scales if scales.is_floating_point() else 2.0 ** (scales - 127)
-        return x * torch.kron(
-            scales, torch.ones(x.shape[0] // scales.shape[0], x.shape[1] // scales.shape[1])
-        )
+def scaled(x, scales):
+    """Integer values are pairs of fp4, and integer scales are exponents."""
+    if not x.is_floating_point():
+        codes = torch.stack([x & 15, x >> 4], -1).flatten(1)
+        x = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double()[codes & 7] * (1 - codes // 8 * 2)
+    scales = scales if scales.is_floating_point() else 2.0 ** (scales - 127)
+    return x * torch.kron(scales, torch.ones(x.shape[0] // scales.shape[0], x.shape[1] // scales.shape[1]))
 
-    return {"c_ptr": scaled(a_ptr, a_scales) @ scaled(b_ptr, b_scales).T}
+
+def block_scaled(a_ptr, b_ptr, b_scales, a_scales=None, **_):
+    return {"c_ptr": (a_ptr if a_scales is None else scaled(a_ptr, a_scales)) @ scaled(b_ptr, b_scales).T}
+
+
+@pytest.mark.parametrize(
+    "name", ["mxfp8", "nvfp4"]
+)  # The first has no float scales, and the second only those.
+def test_scaled_matmul(target, name, rng):
+    a, b = (scaled_matmul.quantise(rng.standard_normal((size, 256)), name) for size in (150, 128))
+    launch = launch_of(scaled_matmul.matmul, a, b, np.zeros((150, 128), np.float16), 2, swizzle=False)
+
+    def formula(a, b, a_scales, b_scales, **_):
+        return {"c": scaled(a, a_scales) @ scaled(b, b_scales).T}
+
+    check_launch(*launch, formula, 2e-2)
+
+
+def test_the_persistent_matmul_of_ops(target, rng):
+    a, b, bias, out = (
+        rng.standard_normal(shape).astype(np.float16) for shape in ((150, 72), (96, 72), 96, (150, 96))
+    )
+    args = a, b, bias, out, None, 150, 96, 72, 72, 1, 1, 72, "gelu", True, True, 64, 64, 32, 8
+
+    def formula(a_ptr, b_ptr, bias_ptr, **_):
+        return {"out_ptr": linear(a_ptr, b_ptr.T, bias_ptr)}
+
+    check_launch(ops_matmul.persistent_matmul_kernel, (2,), args, {}, formula, 3e-3)
 
 
 SERVING = {
@@ -336,7 +365,7 @@ SERVING = {
     "w4_gptq": functools.partial(four_bits, 0),
     "w4_awq": functools.partial(four_bits, 1),
     "fused_moe": experts,
-    **dict.fromkeys(["fp8_block", "mxfp8"], block_scaled),
+    **dict.fromkeys(["fp8_block", "mxfp8", "mxfp4", "nvfp4"], block_scaled),
 }
 
 

@@ -11,6 +11,7 @@ from tegula.arguments.grids import resolve_grid
 from tegula.arguments.placement import Placement
 from tegula.frontend.dependencies import Watch
 from tegula.gradients.executions import Execution, buffer_of
+from tegula.language.host import TensorDescriptor
 from tegula.runtime import JITFunction
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ class Call(NamedTuple):
 
 def _layout(value: Any) -> Any:
     """False for anything but an array that says how it is laid out."""
+    if isinstance(value, TensorDescriptor):
+        return False
     if (strides := getattr(value, "strides", None)) is not None:
         return value.shape, strides
     return hasattr(value, "stride") and (value.shape, value.stride())
