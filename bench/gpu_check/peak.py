@@ -5,14 +5,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tegula import cuda
-from tegula.examples import descriptor_attention, persistent_matmul
+from tegula import TensorDescriptor, cuda
+from tegula.examples import descriptor_attention, persistent_matmul, scaled_matmul
 
 from .benchmarks import Benchmark, Work, attention_benchmark, backward_of, calling, product_benchmark
 
@@ -48,6 +50,18 @@ class _Way:
         block, programs = (128 * self.blocks, columns, step // a.itemsize), self.programs
         options = self.options(3)
         return lambda: (persistent_matmul.matmul(a, b, out, programs, block, **options), out)[1]
+
+    def scaled(self, name: str, a: Tensor, b: Tensor) -> Work:
+        out, block = a.new_full((len(a), len(b)), torch.nan), (128 * self.blocks, 128, 128)
+        left, right = (_quantised(each, name) for each in (a, b))
+        given = scaled_matmul.arguments(left, right, out, block, swizzle=True)
+        views = [
+            TensorDescriptor.from_tensor(array if array is out else _beside(out, array), shape)
+            for array, shape in given[:5]
+        ]
+        options, grid = self.options(3 if self.has_room else 2), (self.programs,)
+        arguments = *views, *given[5:], *block, options.pop("specialize")
+        return lambda: (scaled_matmul.scaled_kernel[grid](*arguments, **options), out)[1]
 
     def grouped(self, a: Tensor, b: Tensor) -> Work:
         out, ends = a.new_full((len(a), b.shape[1]), torch.nan), torch.tensor(_ends(a), device=a.device).int()
@@ -96,9 +110,25 @@ def _fp8_linear(a: Tensor, b: Tensor) -> Work:
     return lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
+def _quantised(x: Tensor, name: str) -> scaled_matmul.Quantised:
+    return scaled_matmul.quantise(x.cpu().float().numpy(), name)
+
+
+def _beside(other: Tensor, array: np.ndarray) -> Tensor:
+    return torch.tensor(array.view(np.uint8), device=other.device).view(getattr(torch, array.dtype.name))
+
+
+def _dequantised_linear(name: str, *inputs: Tensor) -> Work:
+    a, b = (torch.tensor(_quantised(each, name).exact()).to(each) for each in inputs)
+    return lambda: F.linear(a, b)
+
+
 def _benchmarks(way: _Way) -> Iterator[Benchmark]:
     yield (bf16 := product_benchmark(way.name("persistent bf16"), way.persistent, torch.bfloat16, F.linear))
     yield replace(bf16, name=way.name("persistent fp8"), library=_fp8_linear, dtype=torch.float8_e4m3fn)
+    for name in ("mxfp8", "nvfp4"):
+        sides = {"ours": partial(way.scaled, name), "library": partial(_dequantised_linear, name)}
+        yield replace(bf16, name=way.name(f"persistent {name}"), library_name="cuBLAS in bf16", **sides)
     grouped = replace(bf16, name=way.name("grouped"), ours=way.grouped, library=calling(_by_groups))
     yield replace(grouped, shapes=lambda n: [(n, n), (_GROUPS, n, n)])
     yield attention_benchmark(way.name("attention"), way.attention, 128)

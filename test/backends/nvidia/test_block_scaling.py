@@ -75,6 +75,7 @@ def test_copies_bring_operands_and_scales_to_the_tensor_cores(
     np.testing.assert_array_equal(out, scaled_matmul.reference(a, b).astype(out.dtype))
     assert kinds(kernel) == {KINDS[left, right]}
     assert kernel.asm["tilegpu"].count("tilegpu.write") == 1  # The result.
+    assert kernel.asm["tilegpu"].count("tilegpu.tmem_load") == (arch == "sm_100")
     assert ("tilegpu.partition" in kernel.asm["tilegpu"]) == specialize
     assert remarks(kernel).keys() <= {"no TMA", "narrow load"}
     assert not swizzle or left != right or not remarks(kernel)
@@ -171,3 +172,11 @@ def test_e2m1_weights_go_from_their_ring_into_the_dot_with_no_further_barrier(ar
     assert loop.count("tilegpu.sync") == 2 and "tilegpu.write" not in loop
     assert kernel.metadata.shared == 2 * (16 * 128 * 2 + 128 * 64 + 128 * 4)
     assert remarks(kernel) == {}
+
+
+def test_unaligned_scales_are_loaded_an_iteration_ahead(arch, rng):
+    problem = PROBLEMS["mxfp8"](rng, False)
+    kernel = problem.kernel.warmup(*problem.arguments, grid=(1,), **problem.options)
+    assert [part.count("tile.load") for part in kernel.asm["tilegpu"].split("scf.for")] == [2, 2]
+    assert "unpipelined load" not in remarks(kernel)
+    assert problem.error(problem.launch()) <= problem.tolerance

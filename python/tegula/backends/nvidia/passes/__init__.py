@@ -11,6 +11,7 @@ from tegula.backends.gpu.passes.fold_accumulators import fold_accumulators
 from tegula.backends.gpu.passes.insert_barriers import insert_barriers
 from tegula.backends.gpu.passes.measure_accesses import measure_accesses
 from tegula.backends.gpu.passes.pipelining import pipeline_loops, show_schedules
+from tegula.backends.gpu.passes.pipelining.early_bytes import load_bytes_early
 from tegula.backends.gpu.passes.pipelining.persistence import overlap_epilogues
 from tegula.backends.gpu.passes.specialization import choose_roles, specialize_warps
 from tegula.backends.gpu.passes.staging import stage_plain_dots
@@ -19,6 +20,7 @@ from tegula.backends.nvidia.passes.alternate_groups import alternate_groups
 from tegula.backends.nvidia.passes.await_mmas import await_mmas
 from tegula.backends.nvidia.passes.await_previous_launch import await_previous_launch
 from tegula.backends.nvidia.passes.broadcast_scalars import broadcast_scalars
+from tegula.backends.nvidia.passes.carry_transposes import carry_transposes
 from tegula.backends.nvidia.passes.complete_tma import complete_tma
 from tegula.backends.nvidia.passes.orient_dots import orient_dots
 from tegula.backends.nvidia.passes.pair_blocks import pair_blocks
@@ -56,12 +58,14 @@ to_tilegpu = Pipeline(
     Pass(orient_dots, "It reads the accesses' marks, and may give fp8 an instruction."),
     Pass(split_dots),
     Pass(hoist_invariants, "Again, for what the last five have added."),
+    Pass(carry_transposes),
     Pass(use_tensor_memory),
     Pass(stage_scaled_dots),
     Pass(stage_operands),
     Pass(stage_plain_dots),
     Pass(pair_blocks, "Once it is known which dots use tcgen05, and before loads become copies."),
     Pass(specialize_warps),
+    Pass(load_bytes_early),
     Pass(pipeline_loops),
     Pass(overlap_epilogues),
     Pass(use_tma),

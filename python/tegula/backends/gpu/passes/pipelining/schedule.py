@@ -178,8 +178,10 @@ def _load_obstacle(loop: ir.ForOp, load: Load, effects: EffectsAnalysis) -> str 
         return "the load is inside a branch"
     if isinstance(load, ir.ViewLoadOp) and is_inside(load.view, loop):
         return "its view is made inside the loop"
-    if obstacle := copy_obstacle(load):
-        return obstacle
+    return copy_obstacle(load) or order_obstacle(loop, load, effects)
+
+
+def order_obstacle(loop: ir.ForOp, load: Load, effects: EffectsAnalysis) -> str | None:
     ahead, _ = slice_of(loop, inputs_of(load))
     if any(not isinstance(op, ir.LoadOp) and not is_recomputable(op) for op in ahead):
         return "its address or mask depends on work that cannot run ahead"

@@ -6,12 +6,13 @@ No wait depends on an arrival that follows it there, so the roles cannot wait fo
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 from tegula import ir
 from tegula.backends.gpu.configuration import blocks_of, partition_of
 from tegula.backends.gpu.layouts.encoding import is_tmem
-from tegula.backends.gpu.marks import MULTICAST, ROLE
+from tegula.backends.gpu.marks import MULTICAST, ROLE, VECTOR
 from tegula.backends.gpu.passes.async_copies import make_mbarriers, start_copy
 from tegula.backends.gpu.passes.pipelining.copies import read_from
 from tegula.backends.gpu.passes.pipelining.overlap import LateWaits, deferrable_waits, overlap_dot
@@ -30,6 +31,14 @@ from tegula.backends.gpu.passes.specialization.roles import (
 )
 from tegula.backends.gpu.passes.variables import Variables
 from tegula.backends.gpu.remarks import remark
+
+_ONE_WARP_COPIES = 256
+"""The addresses of more do not fit in its registers."""
+
+
+def _vectors_of(copy: ir.CopyOp) -> int:
+    length: int = ir.attribute_of(copy, VECTOR, (0, 1))[1]
+    return math.prod(ir.shape_of(copy.pointer)) // length
 
 
 def _after(op: ir.Operation) -> ir.Builder:
@@ -63,7 +72,8 @@ class HandOvers:
         dependences = Dependences(kernel)
         self._repeated = dependences.of(self._helping)
         produced = dependences.of(op for op in self._helping if role_of(op) == Role.PRODUCER)
-        is_light = largest_tile(produced) <= ONE_WARP_ELEMENTS
+        copies = sum(map(_vectors_of, (op for op in self._helping if isinstance(op, ir.CopyOp))))
+        is_light = largest_tile(produced) <= ONE_WARP_ELEMENTS and copies <= _ONE_WARP_COPIES
         self.warps = {
             Role.CONSUMER: block.num_warps,
             Role.PRODUCER: 1 if is_light else block.chip.group_warps,
