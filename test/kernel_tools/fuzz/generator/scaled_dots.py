@@ -47,6 +47,7 @@ def scaled_loop(g):
     )
     left = g.pick(_FORMATS)
     formats = left, left if g.chance(0.5) else g.pick(_FORMATS)
+    depth = min(depth, 64) if "fp16" in formats else depth  # In tf32, more would not fit in shared memory.
     is_e4m3 = g.chance(0.4 if formats == ("e2m1", "e2m1") else 0.1)
     # Scales at the two ends of their range, which cancel.
     bias = g.pick([-127, -120, 100, 126]) if not is_e4m3 and g.chance(0.2) else 0
