@@ -307,7 +307,8 @@ class TMemLoadOp(TMemTransfer, name="tilegpu.tmem_load"): ...
 
 
 class TCMMAOp(SharedAccess, name="tilegpu.tc_mma"):
-    written_buffers, is_async_proxy = ("total",), True
+    written_buffers: ClassVar[tuple[str, ...]] = ("total",)
+    is_async_proxy = True
     a, b, total, adds = Operand(0), Operand(1), Operand(2), Operand(3)
     paired = Attribute[bool](False)
 

@@ -120,6 +120,12 @@ def in_whole_words(layout: RegisterLayout, memory: SharedLayout, size: int) -> R
     return layout.gathered(union(layout.lanes[:2])) if is_shared and next_words and is_aligned else layout
 
 
+def _own_bytes(kernel: GpuKernel, layout: RegisterLayout, read: Tile) -> Tile:
+    code, own = kernel.code, kernel.code.linear(kernel.thread, [8, 16])
+    words = {r: code.pack([read[r | part] for part in span(layout.lanes[:2])]) for r in layout.registers}
+    return {r: code.resize(code.bitwise("lshr", word, own), "i8") for r, word in words.items()}
+
+
 def read_shared(
     kernel: GpuKernel,
     layout: RegisterLayout,
@@ -133,10 +139,7 @@ def read_shared(
     """With `turn`, only the registers whose bits under its first number equal its second."""
     is_plain = not turn[0] and not layout.positions.padded_axes and origin == _WHOLE and peer is None
     if is_plain and (wide := in_whole_words(layout, memory, ir.size_of(type))) != layout:
-        code, read = kernel.code, read_shared(kernel, wide, type, memory, base)
-        own = code.linear(kernel.thread, [8, 16])
-        words = {r: code.pack([read[r | part] for part in span(layout.lanes[:2])]) for r in layout.registers}
-        return {r: code.resize(code.bitwise("lshr", word, own), type) for r, word in words.items()}
+        return _own_bytes(kernel, layout, read_shared(kernel, wide, type, memory, base))
     form = _choose_form(layout, memory, ir.size_of(type), turn[0], matrices=peer is None)
     base, space = (base, "shared") if peer is None else (kernel.in_block(peer, base), "shared::cluster")
     addresses, parts = (
