@@ -171,10 +171,26 @@ def corner_and_strides(nest: Nest, pointers: ir.Value) -> tuple[ir.Value, list[I
     shape = ir.shape_of(pointers)
     corner = Index((0,) * len(shape))
     first = nest.dense(pointers, corner)
+    size = ir.size_of(ir.pointee_of(ir.element_of(pointers)))
     return first, [
-        nest.code.sub(nest.dense(pointers, corner.moved(axis, 1)), first) if size > 1 else 0
-        for axis, size in enumerate(shape)
+        stride * size
+        if isinstance(stride, int)
+        else nest.code.sub(nest.dense(pointers, corner.moved(axis, 1)), first)
+        for axis, stride in enumerate(nest.kernel.plan.strides.of(pointers))
     ]
+
+
+def step_addresses(nest: Nest, roots: Sequence[ir.Value]) -> None:
+    """Has `nest` find regular addresses from their corner. Each offset of 32 bits would be widened by itself."""
+    kernel = nest.kernel
+    if not nest.interior or not nest.interior.is_complete:
+        return
+    for tile, _ in kernel.fused_tree(roots):
+        load = None if tile in kernel.held else ir.producer_of(tile)
+        if isinstance(load, ir.LoadOp):
+            strides = kernel.plan.strides.of(load.pointer)
+            if 1 in strides and Step.IRREGULAR not in strides:
+                nest.corners[load.pointer] = corner_and_strides(nest, load.pointer)
 
 
 def lower_concat(kernel: KernelState, op: ir.ConcatOp) -> None:

@@ -51,6 +51,8 @@ class Nest:
         self.code = kernel.code
         self.interior = interior
         self.runs = runs
+        self.corners: dict[ir.Value, tuple[ir.Value, list[Int]]] = {}
+        """For some tiles of pointers, the first address and the strides in bytes."""
         self._run_start: Int = 0
         self._splits: dict[tuple[ir.Value, Index], Split] = {}
         """Those that the present run was cut for, by the tile and where in it the run starts."""
@@ -207,6 +209,12 @@ class Nest:
         return None if _is_true(lanes) else lanes
 
     def _evaluate(self, tile: ir.Value, index: Index) -> LaneValues:
+        if tile in self.corners:
+            address, strides = self.corners[tile]
+            for coordinate, stride in zip(index.coordinates, strides, strict=True):
+                address = self.code.add(address, self.code.mul(coordinate, stride))
+            stride = 0 if index.axis is None else strides[index.axis]
+            return Uniform(address) if isinstance(stride, int) and not stride else Linear(address, stride)
         if self.runs:
             if index.axis is not None and (known := self._in_run(tile, index, index.axis)):
                 return known

@@ -94,6 +94,21 @@ class Prefetcher:
                     address = code.add(address, code.mul(coordinate, footprint.strides[axis]))
             prefetch_lines(code, address, 0, 1)
 
+    def in_rows(self, anchor: ir.ReduceOp, vectors: list[Index], across: int) -> None:
+        """At a vector of each of several neighbours along `across`. They take turns at fetching a line."""
+        code, shape, first = self._code, self._nests.get(anchor), vectors[0]
+        footprints = [each for _, each in self._small_footprints() if each.shape == shape]
+        assert first.axis is not None
+        turns = len(vectors)
+        for each in footprints:
+            stride = each.strides[across]
+            is_packed = isinstance(stride, int) and stride == each.row_bytes
+            covered = LINE_BYTES if is_packed else min(LINE_BYTES, each.row_bytes)
+            turns = math.gcd(turns, max(1, covered // (first.width * each.element_bytes)))
+        turn = code.rem(code.div(first.coordinates[first.axis], first.width), turns)
+        for index in vectors[::turns]:
+            self.in_nest(anchor, index.moved(across, code.add(index.coordinates[across], turn)))
+
     def in_dot(self, dot: ir.DotOp, step: Int, steps: int, skipped: ir.LoadOp | None) -> None:
         """Before one of a dot's `steps` calls of the microkernel."""
         if dot not in self._dots:

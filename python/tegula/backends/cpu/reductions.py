@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from tegula import ir
 from tegula.backends.cpu.access import active_lanes
 from tegula.backends.cpu.code import Int, width_of
 from tegula.backends.cpu.kernel_state import KernelState, last_axis
 from tegula.backends.cpu.lanes import Index, Varying
+from tegula.backends.cpu.moves import step_addresses
+from tegula.backends.cpu.narrow_products import NarrowProducts, find_narrow_products
 from tegula.backends.cpu.nests import Nest, in_versions, vector_width
 from tegula.backends.cpu.stores import writer
 
 Values = list[ir.Value]
+_Prefetch = Callable[[list[Index]], None]
 
 _CHEAP_BODY = 8  # Up to this cost, a combiner's latency would limit the loop, so several chains run.
+_LARGEST_COPIED_BODY = 12
+_MOST_ROWS = 8  # Each is a stream of its own, and a core reads memory fastest from several.
+_STREAM_BYTES, _LONG_ROW_BYTES = 2048, 256
 _IDENTITIES: dict[type[ir.Operation], float] = {
     **dict.fromkeys([ir.AddIOp, ir.OrIOp, ir.XOrIOp], 0),
     ir.AddFOp: -0.0,
@@ -75,6 +83,31 @@ def _lane_axis(kernel: KernelState, sources: Values) -> int | None:
     return last_axis(ir.shape_of(sources[0])) if natural is None else natural
 
 
+def _rows_together(op: ir.ReduceOp, width: int, cost: int) -> int:
+    """Neighbouring rows share what is broadcast to them, and the shuffles that fold their lanes."""
+    shape = ir.shape_of(op.results[0])
+    if (axis := last_axis(shape)) is None or cost > _LARGEST_COPIED_BODY:
+        return 1
+    count = math.gcd(shape[axis], width, _MOST_ROWS if len(op.sources) == 1 else _MOST_ROWS // 2)
+    return count if count >= 4 and ir.shape_of(op.sources[0])[op.axis] >= width > 0 else 1
+
+
+def _rows_apart(kernel: KernelState, op: ir.ReduceOp, across: int, count: int) -> int:
+    """The distance between `count` rows that go together.
+
+    The hardware fetches ahead of one stream in a page. Where rows follow each other in memory, each of the
+    `count` takes a run of them, and needs no other prefetch.
+    """
+    shape = ir.shape_of(op.sources[0])
+    for tile, is_aligned in kernel.fused_tree(op.sources):
+        if is_aligned and tile not in kernel.held and isinstance(load := ir.producer_of(tile), ir.LoadOp):
+            row_bytes, apart = shape[op.axis] * ir.size_of(ir.element_of(tile)), shape[across] // count
+            is_packed = kernel.plan.strides.of(load.pointer)[across] == shape[op.axis]
+            if is_packed and row_bytes >= _LONG_ROW_BYTES and row_bytes * apart >= _STREAM_BYTES:
+                return 1 if op in kernel.plan.written_by else apart
+    return 1
+
+
 def lower_reduce(kernel: KernelState, op: ir.ReduceOp) -> None:
     sources, axis = op.sources, op.axis
     shape, combine = ir.shape_of(sources[0]), _VectorCombiner(kernel, op)
@@ -87,13 +120,22 @@ def lower_reduce(kernel: KernelState, op: ir.ReduceOp) -> None:
     on_the_way = {tile: kernel.allocate(tile) for tile in kernel.plan.written_by.get(op, ())}
     targets = [kernel.allocate(result) for result in op.results] if len(shape) > 1 else []
     cost = sum(1 if source in kernel.held else kernel.plan.cost.get(source, 1) for source in sources)
-    chains = 4 if cost <= _CHEAP_BODY else 1
+    is_across = lane_axis is not None and lane_axis != axis
+    chains = 4 if cost <= (_LARGEST_COPIED_BODY if is_across else _CHEAP_BODY) else 1
+    products = find_narrow_products(kernel, op, lanes) if lane_axis == axis else None
+    width = products.width if products else vector_width(shape[axis], lanes)
+    together = _rows_together(op, width, 0 if products else cost)
+
+    def prefetch(vectors: list[Index]) -> None:
+        for index in vectors:
+            kernel.prefetcher.in_nest(op, index)
 
     def build(nest: Nest) -> Values:
         scalars: Values = []
+        if together > 1:
+            step_addresses(nest, sources)
 
         def read(index: Index) -> Values:
-            kernel.prefetcher.in_nest(op, index)
             for tile, held in on_the_way.items():
                 kernel.scratch.write(held, index, nest.lanes(tile, index))
             for write in writers:
@@ -113,7 +155,9 @@ def lower_reduce(kernel: KernelState, op: ir.ReduceOp) -> None:
 
         def across(indices: list[Index]) -> None:
             def read_all(at: Int) -> Values:
-                return [value for index in indices for value in read(index.moved(axis, at))]
+                moved = [index.moved(axis, at) for index in indices]
+                prefetch(moved)
+                return [value for index in moved for value in read(index)]
 
             def step(at: Int, totals: Values) -> Values:
                 pairs = zip(_groups(totals, len(sources)), _groups(read_all(at), len(sources)), strict=True)
@@ -126,18 +170,33 @@ def lower_reduce(kernel: KernelState, op: ir.ReduceOp) -> None:
             for index, values in zip(indices, _groups(totals, len(sources)), strict=True):
                 finish(index, values)
 
-        if lane_axis is None or lane_axis == axis:
-            nest.rows(
-                shape,
-                [axis],
-                lambda row: finish(row, _along(nest, combine, read, row, axis, shape[axis], lanes, chains)),
-            )
-        else:
+        def along(index: Index) -> None:
+            code, count = kernel.code, index.width
+            if index.axis is None:
+                finish(index, rows.reduce([index], chains if together == 1 else 1, prefetch))
+                return
+            first, apart = index.coordinates[index.axis], _rows_apart(kernel, op, index.axis, count)
+            first = code.div(first, count) if apart > 1 else first
+            moved = (index.moved(index.axis, code.add(first, row * apart)) for row in range(count))
+            each = [Index(row.coordinates) for row in moved]
+            if apart == 1:
+                finish(index, rows.reduce(each, 1, partial(kernel.prefetcher.in_rows, op, across=index.axis)))
+                return
+            results = rows.reduce(each, 1, lambda _: None)
+            for lane, row in enumerate(each):
+                finish(row, [code.lane(result, lane) for result in results])
+
+        rows = _Rows(nest, combine, read, axis, shape[axis], width, products)
+        if lane_axis is not None and is_across:
             nest.rows(
                 shape,
                 [axis, lane_axis],
                 lambda row: nest.vectors(row, lane_axis, shape[lane_axis], lanes, across, chains),
             )
+        else:
+            count = together if nest.interior else min(together, chains)  # Masks make for much code.
+            kept = (*shape[:axis], 1, *shape[axis + 1 :])
+            nest.everywhere(kept, last_axis(kept) if count > 1 else None, count, along)
         return scalars
 
     scalars = in_versions(kernel, sources, build, riders)
@@ -146,59 +205,89 @@ def lower_reduce(kernel: KernelState, op: ir.ReduceOp) -> None:
     kernel.scalars.update(zip(op.results, scalars, strict=False))
 
 
-def _along(
-    nest: Nest,
-    combine: _VectorCombiner,
-    read: Callable[[Index], Values],
-    row: Index,
-    axis: int,
-    size: int,
-    lanes: int,
-    chains: int,
-) -> Values:
-    """Reduces one row whose elements lie along the lanes, to scalars."""
-    code, width = nest.code, vector_width(size, lanes)
-    if not width:
-        return read(row)
-    chains = max(1, min(chains, size // width))
-    step = chains * width
-    whole = size - size % step
+@dataclass
+class _Rows:
+    """Reduces rows whose elements lie along the lanes.
 
-    def vector(start: Int, count: int = width) -> Index:
-        return nest.vector(row, axis, start, width, count)
+    The order in which a row's elements meet does not depend on how many rows go together.
+    """
 
-    def read_chains(start: Int) -> list[Values]:
-        return [read(vector(code.add(start, chain * width), size)) for chain in range(chains)]
+    nest: Nest
+    combine: _VectorCombiner
+    read: Callable[[Index], Values]
+    axis: int
+    size: int
+    width: int
+    products: NarrowProducts | None
 
-    identity = combine.identity(width) if whole > step else None
-    totals = [identity] * chains if identity else read_chains(0)
-    count = len(totals[0])
+    def reduce(self, rows: list[Index], chains: int, prefetch: _Prefetch) -> Values:
+        """Scalars for one row, else vectors with a lane for each."""
+        if not self.width:
+            return self.read(rows[0])
+        return self._fold_lanes(self._partial_results(rows, chains, prefetch))
 
-    def advance(start: Int, carried: Values) -> Values:
-        return [
-            value
-            for pair in zip(_groups(carried, count), read_chains(start), strict=True)
-            for value in combine(*pair)
-        ]
+    def _partial_results(self, rows: list[Index], chains: int, prefetch: _Prefetch) -> list[Values]:
+        nest, combine, size, products = self.nest, self.combine, self.size, self.products
+        span = products.span if products else self.width
+        chains = max(1, min(chains, size // span))
+        step = chains * span
+        whole = size - size % step
 
-    totals = _groups(
-        nest.loop(0 if identity else step, whole, step, advance, [v for t in totals for v in t]), count
-    )
-    while len(totals) > 1:
-        totals = [*totals[2:], combine(totals[0], totals[1])]
-    total = totals[0]
-    for start in range(max(whole, width), size, width):
-        index = vector(start, size - start)
-        total = combine.where(active_lanes(code, index), total, read(index))
+        def vectors(start: Int) -> list[Index]:
+            starts = [nest.code.add(start, chain * span) for chain in range(chains)]
+            indices = [nest.vector(row, self.axis, at, span, size) for row in rows for at in starts]
+            prefetch(indices)
+            return indices
 
-    live = min(size, width)
-    while width > 1:
-        width //= 2
+        def add(total: Values, index: Index) -> Values:
+            if products:
+                return [products.add(nest, index, total[0])]
+            return combine.where(active_lanes(nest.code, index), total, self.read(index))
+
+        identity = combine.identity(self.width) if whole > step or products else None
+        totals = [identity] * (chains * len(rows)) if identity else list(map(self.read, vectors(0)))
+        count = len(totals[0])
+
+        def advance(start: Int, carried: Values) -> Values:
+            pairs = zip(_groups(carried, count), vectors(start), strict=True)
+            return [value for pair in pairs for value in add(*pair)]
+
+        initial = [value for total in totals for value in total]
+        totals = _groups(nest.loop(0 if identity else step, whole, step, advance, initial), count)
+        results = []
+        for number, row in enumerate(rows):
+            parts = totals[number * chains : (number + 1) * chains]
+            while len(parts) > 1:
+                parts = [*parts[2:], combine(parts[0], parts[1])]
+            (total,) = parts
+            for start in range(max(whole, span), size, span):
+                total = add(total, nest.vector(row, self.axis, start, span, size - start))
+            results.append(total)
+        return results
+
+    def _fold_lanes(self, totals: list[Values]) -> Values:
+        code, width, count = self.nest.code, self.width, len(totals)
+        live = min(self.size, width)
         # Full-width shuffles keep to the vector forms that the combiner's lowering is best at.
-        upper = [code.shuffle(v, v, [lane ^ width for lane in range(width_of(v))]) for v in total]
-        paired = code.numbers([lane + width < live for lane in range(width_of(total[0]))], "i1")
-        total, live = combine.where(paired if live < 2 * width else None, total, upper), min(live, width)
-    return [code.lane(value, 0) for value in total]
+        for bit in (width >> level for level in range(1, width.bit_length())):
+            if half := len(totals) // 2:
+                # Two rows share a vector from here on: the second has the lanes with this bit.
+                own = [lane + width * bool(lane & bit) for lane in range(width)]
+                sides = own, [pick ^ bit for pick in own]
+                totals = [
+                    self.combine(
+                        *([code.shuffle(*pair, picks) for pair in zip(a, b, strict=True)] for picks in sides)
+                    )
+                    for a, b in zip(totals[:half], totals[half:], strict=True)
+                ]
+            else:
+                upper = [code.shuffle(v, v, [lane ^ bit for lane in range(width)]) for v in totals[0]]
+                paired = code.numbers([lane + bit < live for lane in range(width)], "i1")
+                totals = [self.combine.where(paired if live < 2 * bit else None, totals[0], upper)]
+            live = min(live, bit)
+        if count == 1:
+            return [code.lane(value, 0) for value in totals[0]]
+        return [code.shuffle(value, value, range(0, width, width // count)) for value in totals[0]]
 
 
 def lower_scan(kernel: KernelState, op: ir.ScanOp) -> None:
