@@ -1,0 +1,155 @@
+"""The kernels of a Llama decoder. `examples.llama` launches them.
+
+Weights have 16, 8 or 4 bits. The last two come in groups along K, each with a scale, and multiply
+activations that are rounded to int8 in the same groups. They lie in the order of reading, as (blocks of
+rows, groups, rows, bytes). Byte j of a group of 4-bit weights holds its elements j and j + GROUP / 2.
+"""
+
+import tegula
+import tegula.language as tl
+
+
+@tegula.jit
+def store_activations(x, x_scales, first, values, BITS: tl.constexpr):
+    """Stores whole groups, one in each row of `values`, from group `first` on. int8 has a scale and a sum."""
+    groups = first + tl.arange(0, values.shape[0])
+    if BITS < 16:
+        scales = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / 127
+        values = tl.floor(values * (1 / scales)[:, None] + 0.5)
+        tl.store(x_scales + 2 * groups, scales)
+        tl.store(x_scales + 2 * groups + 1, tl.sum(values, 1))
+    tl.store(x + groups[:, None] * values.shape[1] + tl.arange(0, values.shape[1]), values)
+
+
+@tegula.jit
+def project(
+    x,
+    x_scales,
+    w,
+    w_scales,
+    token,
+    block,
+    K: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One token times `BLOCK` rows of weights."""
+    rows = block * BLOCK + tl.arange(0, BLOCK)
+    x += token * K
+    if BITS == 16:
+        ks = tl.arange(0, K)
+        total = tl.sum(tl.load(w + rows[:, None] * K + ks).to(tl.float32) * tl.load(x + ks), 1)
+    else:
+        BYTES: tl.constexpr = GROUP * BITS // 8
+        ks = tl.arange(0, BYTES)
+        x_scales += token * (K // GROUP) * 2
+        total = tl.zeros([BLOCK], tl.float32)
+        for group in range(K // GROUP):
+            tile = (block * (K // GROUP) + group) * BLOCK + tl.arange(0, BLOCK)
+            codes = tl.load(w + tile[:, None] * BYTES + ks).to(tl.int32)
+            first = tl.load(x + group * GROUP + ks).to(tl.int32)
+            if BITS == 8:
+                sums = tl.sum(codes * first, 1).to(tl.float32)
+            else:
+                second = tl.load(x + group * GROUP + BYTES + ks).to(tl.int32)
+                sums = tl.sum((codes & 15) * first + (codes >> 4) * second, 1).to(tl.float32)
+                sums -= 8 * tl.load(x_scales + 2 * group + 1)
+            total += sums * tl.load(w_scales + tile).to(tl.float32) * tl.load(x_scales + 2 * group)
+    return total
+
+
+@tegula.jit(do_not_specialize=["first"])
+def embed_kernel(tokens, table, hidden, first, WIDTH: tl.constexpr):
+    token, cols = tl.program_id(0), tl.arange(0, WIDTH)
+    row = tl.load(tokens + first + token).to(tl.int64)
+    tl.store(hidden + token * WIDTH + cols, tl.load(table + row * WIDTH + cols))
+
+
+@tegula.jit
+def norm_kernel(
+    hidden, weight, x, x_scales, EPS: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr
+):
+    token = tl.program_id(0)
+    cols = tl.arange(0, K // GROUP)[:, None] * GROUP + tl.arange(0, GROUP)
+    values = tl.load(hidden + token * K + cols)
+    values *= tl.rsqrt(tl.sum(tl.sum(values * values, 0)) / K + EPS) * tl.load(weight + cols)
+    store_activations(x, x_scales, token * (K // GROUP), values, BITS)
+
+
+@tegula.jit(do_not_specialize=["first"])
+def qkv_kernel(
+    x, x_scales, w, w_scales, angles, queries, cache, first,
+    K: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, CONTEXT: tl.constexpr,
+    BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A block of each half of one head. The heads of queries, keys and values follow each other."""
+    HALF: tl.constexpr = DIM // 2
+    token, part, head = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    block, cols = head * (DIM // BLOCK) + part, part * BLOCK + tl.arange(0, BLOCK)
+    a = project(x, x_scales, w, w_scales, token, block, K, BITS, GROUP, BLOCK)
+    b = project(x, x_scales, w, w_scales, token, block + HALF // BLOCK, K, BITS, GROUP, BLOCK)
+    position = first + token
+    if head < HEADS + KV_HEADS:
+        cos, sin = tl.load(angles + position * DIM + cols), tl.load(angles + position * DIM + HALF + cols)
+        a, b = a * cos - b * sin, b * cos + a * sin
+    if head < HEADS:
+        query = queries + (token * HEADS + head) * DIM + cols
+        tl.store(query, a)
+        tl.store(query + HALF, b)
+    else:
+        entry = cache + ((head - HEADS) * CONTEXT + position) * DIM + cols
+        tl.store(entry, a)
+        tl.store(entry + HALF, b)
+
+
+@tegula.jit(do_not_specialize=["first"])
+def attention_kernel(
+    queries, cache, x, x_scales, first,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, CONTEXT: tl.constexpr,
+    BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The cache has whole blocks of finite numbers, so only the scores need a mask."""
+    token, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM)
+    query = tl.load(queries + (token * HEADS + head) * DIM + dims) * DIM**-0.5
+    keys = cache + head // (HEADS // KV_HEADS) * CONTEXT * DIM
+    values = keys + KV_HEADS * CONTEXT * DIM
+    largest, total, result = -float("inf"), 0.0, tl.zeros([DIM], tl.float32)
+    for start in range(0, first + token + 1, BLOCK):
+        positions = start + tl.arange(0, BLOCK)
+        at = positions[:, None] * DIM + dims
+        scores = tl.sum(tl.load(keys + at).to(tl.float32) * query, 1)
+        scores = tl.where(positions <= first + token, scores, -float("inf"))
+        before, largest = largest, tl.maximum(largest, tl.max(scores))
+        weights, decay = tl.exp(scores - largest), tl.exp(before - largest)
+        total = total * decay + tl.sum(weights)
+        result = result * decay + tl.sum(weights[:, None] * tl.load(values + at).to(tl.float32), 0)
+    groups = (result * (1 / total)).reshape(DIM // GROUP, GROUP)
+    store_activations(x, x_scales, (token * HEADS + head) * (DIM // GROUP), groups, BITS)
+
+
+@tegula.jit
+def gated_kernel(
+    x, x_scales, w, w_scales, y, y_scales, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr
+):
+    """SwiGLU. The weights of the gate come first."""
+    token, block, blocks = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    gate = project(x, x_scales, w, w_scales, token, block, K, BITS, GROUP, GROUP)
+    up = project(x, x_scales, w, w_scales, token, blocks + block, K, BITS, GROUP, GROUP)
+    store_activations(y, y_scales, token * blocks + block, (gate * tl.sigmoid(gate) * up)[None, :], BITS)
+
+
+@tegula.jit
+def linear_kernel(
+    x, x_scales, w, w_scales, out,
+    ADD: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    token, block = tl.program_id(0), tl.program_id(1)
+    result = project(x, x_scales, w, w_scales, token, block, K, BITS, GROUP, BLOCK)
+    out += (token * tl.num_programs(1) + block) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out, result + tl.load(out) if ADD else result)
+
+
+@tegula.jit(do_not_specialize=["position"])
+def pick_kernel(logits, tokens, position, COUNT: tl.constexpr):
+    tl.store(tokens + position, tl.argmax(tl.load(logits + tl.arange(0, COUNT)), 0))
