@@ -42,8 +42,10 @@ def report(kernel: Any) -> Iterator[str]:
 
     metadata, occupancy = kernel.metadata, occupancy_of(kernel.metadata)
     options, usage = metadata.options, metadata.backend
+    blocks = f"{metadata.gpu.cluster[0]} blocks of " if metadata.gpu.cluster[0] > 1 else ""
     yield (
-        f"{metadata.name} on {metadata.target}, {options.num_warps} warps, {options.num_stages} stages: "
+        f"{metadata.name} on {metadata.target}, {blocks}{options.num_warps} warps, "
+        f"{options.num_stages} stages: "
         f"{usage['registers']} registers, {metadata.shared} bytes of shared memory; a multiprocessor holds "
         f"{occupancy.blocks * occupancy.block_warps} of {occupancy.most_warps} warps, "
         f"limited by {' and '.join(occupancy.limits)}"

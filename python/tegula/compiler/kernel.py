@@ -375,7 +375,7 @@ class CompiledKernel(Introspection):
 
     def _check_occupancy(self, grid: Grid, device: int | None) -> None:
         programs, multiprocessors = grid[0] * grid[1] * grid[2], self._on_device(device).multiprocessors
-        if programs < multiprocessors:
+        if programs * self.metadata.gpu.cluster[0] < multiprocessors:
             message = f"{self.name} runs {programs} programs on a GPU with {multiprocessors} multiprocessors"
             warnings.warn(message, LowOccupancyWarning, stacklevel=2)
 

@@ -92,6 +92,22 @@ def test_reductions_scans_and_conversions_across_blocks(hopper, rng, blocks, siz
 
 
 @tegula.jit
+def softmax(x, rows: tl.constexpr, N: tl.constexpr):
+    for row in range(rows):
+        values = tl.load(x + row * N + tl.arange(0, N))
+        weights = tl.exp(values - tl.max(values))
+        tl.store(x + row * N + tl.arange(0, N), weights / tl.sum(weights))
+
+
+@pytest.mark.parametrize(("rows", "expected_meetings"), [(1, 3), (3, 4)])
+def test_totals_that_pass_once_keep_their_memory(hopper, rng, rows, expected_meetings):
+    x = rng.standard_normal((rows, 4096), np.float32)
+    expected = np.exp(x) / np.exp(x).sum(1, keepdims=True)
+    assert meetings(softmax[(1,)](x, rows, 4096, num_ctas=4)) == expected_meetings
+    np.testing.assert_allclose(x, expected, rtol=1e-5)
+
+
+@tegula.jit
 def take_tickets(counter, out, N: tl.constexpr):
     ticket = tl.atomic_add(counter, 1)
     tl.store(out + ticket * N + tl.arange(0, N), ticket)

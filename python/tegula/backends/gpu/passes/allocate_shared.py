@@ -15,7 +15,7 @@ from tegula import ir
 from tegula.backends.gpu.chips import Chip
 from tegula.backends.gpu.configuration import chip_of, operations_by_partition
 from tegula.backends.gpu.layouts.encoding import bytes_of, columns_of, is_buffer, is_tmem
-from tegula.backends.gpu.marks import MULTICAST, OFFSET, OWNER, SHARED
+from tegula.backends.gpu.marks import KEPT, MULTICAST, OFFSET, OWNER, SHARED
 from tegula.backends.gpu.passes.rewriting import root_of
 from tegula.errors import OutOfResources
 
@@ -48,7 +48,7 @@ class Block:
 def _block_of(op: ir.AllocOp | ir.ScratchOp, chip: Chip, time: int, partition: int) -> Block:
     if isinstance(op, ir.ScratchOp):
         alignment = chip.bank_row_bytes if op.bytes >= chip.bank_row_bytes else chip.vector_bytes
-        return Block(op.bytes, alignment, time, time, partition)
+        return Block(op.bytes, alignment, time, math.inf if KEPT in op.attributes else time, partition)
     size = columns_of(op.result) if is_tmem(op.result) else bytes_of(op.result)
     alignment = min(size, chip.buffer_alignment)
     if owner := ir.attribute_of(op, OWNER):

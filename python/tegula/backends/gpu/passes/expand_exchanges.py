@@ -37,7 +37,10 @@ from tegula.backends.gpu.layouts.reductions import (
     within_warp,
 )
 from tegula.backends.gpu.layouts.shuffles import prefers_shuffles
+from tegula.backends.gpu.marks import KEPT
 from tegula.backends.gpu.passes.rewriting import is_volatile
+
+_KEPT_BYTES = 512
 
 
 def expand_exchanges(module: ir.Module) -> None:
@@ -47,6 +50,18 @@ def expand_exchanges(module: ir.Module) -> None:
         expander = _Expander(partition)
         for op in [op for op in ops if isinstance(op, (*kinds, ir.FlipOp, ir.CollectOp, *REARRANGEMENTS))]:
             expander.expand(op)
+    kernel = ir.kernel_of(module)
+    kept = (op for op in ir.find(kernel, ir.ScratchOp) if KEPT in op.attributes)
+    for holder in dict.fromkeys(map(_holder_of, kept)):
+        ir.Builder(holder.end, holder.location).create(ir.SyncOp, attributes={"cluster": "all"})
+
+
+def _holder_of(op: ir.Operation) -> ir.HoldsBody:
+    return next(outer for outer in op.ancestors() if isinstance(outer, (ir.PartitionOp, ir.FuncOp)))
+
+
+def _runs_once(op: ir.Operation) -> bool:
+    return not any(isinstance(outer, ir.Loop) for outer in op.ancestors())
 
 
 def _size_of(value: ir.Value) -> int:
@@ -135,6 +150,12 @@ class _Expander:
         source = self._layout_of(values[0])
         plan = plan_exchange(source, target, max(map(_size_of, values)), self._chip)
         spaces = [_scratch(builder, plan.bytes) for _ in values]
+        # No block may reuse that memory, or end, while another reads it. Keeping a little spares a meeting.
+        is_kept = (
+            bool(peers) and plan.bytes <= _KEPT_BYTES and _runs_once(ir.made_by(spaces[0], ir.ScratchOp))
+        )
+        for scratch in spaces if is_kept else ():
+            ir.mark(ir.made_by(scratch, ir.ScratchOp), KEPT)
         reads = list(itertools.product(range(peers) or [None], zip(spaces, values, strict=True)))
         earlier: list[list[ir.Value]] = [[] for _ in reads]
         for round in filter(source.positions.is_inside, span(bits_of(plan.rounds))):
@@ -152,7 +173,7 @@ class _Expander:
                 ).results
                 for (peer, (scratch, value)), rest in zip(reads, earlier, strict=True)
             ]
-            if peers:  # No block may reuse that memory, or end, while another reads it.
+            if peers and not is_kept:
                 builder.create(ir.SyncOp, attributes={"cluster": "all"})
         return [result for (result,) in earlier]
 

@@ -37,13 +37,19 @@ def _long_axes(buffer: ir.Value) -> list[int]:
     return [axis for axis, size in enumerate(contents_of(buffer)[1].shape) if size > 1]
 
 
+def _is_rearranged(buffer: ir.Value) -> bool:
+    """Half of its columns may then be no box of the load."""
+    views = (op for op in ir.users_of(buffer) if isinstance(op, ir.BufferView))
+    return any(isinstance(view, ir.RearrangeOp) or _is_rearranged(view.result) for view in views)
+
+
 def _right_operand(mma: ir.TCMMAOp) -> _Operand | None:
     """If every block loads it alike, straight into its buffer, and for nothing else."""
     buffer, is_transposed = mma.b, False
     while isinstance(view := ir.producer_of(buffer), ir.BufferView):
         buffer, is_transposed = view.whole, is_transposed != isinstance(view, ir.TransposeOp)
     writes = [op for op in accesses_to(buffer) if not isinstance(op, ir.TCMMAOp) or root_of(op.a) == buffer]
-    if len(writes) != 1 or not isinstance(write := writes[0], ir.WriteOp):
+    if len(writes) != 1 or not isinstance(write := writes[0], ir.WriteOp) or _is_rearranged(buffer):
         return None
     load = ir.producer_of(write.value)
     if not isinstance(load, ir.ViewLoadOp) or REPLICATED not in load.attributes or names_rows(load):

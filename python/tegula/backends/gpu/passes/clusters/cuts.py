@@ -92,7 +92,8 @@ def _dot_cuts(dot: ir.DotLike, shape: tuple[int, ...], blocks: int) -> Iterator[
     by_rows, by_columns = Cut((m, None, m, m, None)[:count], m), Cut((None, n, n, None, m)[:count], n)
     rows, columns = shape[m] // blocks, shape[n] // blocks
     # Where tensor cores do not decide it, square parts load the least.
-    prefers_rows = rows >= _FULL_ROWS or rows >= max(columns, _FEWEST_ROWS) or columns < _FEWEST_COLUMNS
+    fewest_rows = _FULL_ROWS if isinstance(dot, ir.DotScaledOp) else _FEWEST_ROWS
+    prefers_rows = rows >= _FULL_ROWS or rows >= max(columns, fewest_rows) or columns < _FEWEST_COLUMNS
     yield from (by_rows, by_columns) if prefers_rows else (by_columns, by_rows)
 
 
