@@ -86,6 +86,7 @@ def test_kernel_after_a_short_search(function):
         autotune_random_seed=0,
         autotune_config_overrides={"pid_type": "flat"},  # It cannot size a persistent grid for the host.
         autotune_benchmark_subprocess=function is add,  # Starting one takes most of the time.
+        autotune_benchmark_timeout=600,  # That start counts, and a busy machine exceeds the usual 30 s.
     )
     assert_near(kernel(*inputs), expected, tolerance)
     # The search drops a config whose result is wrong, so each is checked here.
