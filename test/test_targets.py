@@ -13,7 +13,7 @@ import tegula
 from tegula.targets import Target, parse_target
 
 PACKAGE = Path(tegula.__file__).parent
-MAY_KNOW = "targets.py", "backends/nvidia/", "cuda/", "examples/"
+MAY_KNOW = "targets.py", "backends/nvidia/", "cuda/", "examples/", "compat/shims/nvidia.py"
 
 
 @pytest.mark.parametrize(

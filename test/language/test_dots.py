@@ -73,7 +73,7 @@ def test_a_loop_of_unsigned_dots_is_pipelined_on_tensor_cores(target, rng):
     compiled = kernel_of("a, b, out, steps", body, cells=cells)[(1,)](a, b, out, 4)
     np.testing.assert_array_equal(out, (a.astype(np.int32) @ b.mT.astype(np.int32)).sum(0))
     if "sm_" in target:
-        assert ".s32.u8.s8" in compiled.asm["ptx"]
+        assert ("kind::i8" if "sm_100" in target else ".s32.u8.s8") in compiled.asm["ptx"]
         assert "cp.async" in compiled.asm["ptx"]
 
 

@@ -156,4 +156,4 @@ def test_the_types_of_tuples_constants_and_descriptors(interpreter):
 
 def test_the_host_can_ask_about_the_target(target):
     assert tl.target_info.is_cuda() == ("sm_" in target)
-    assert tl.target_info.cuda_capability_geq(9) == target.endswith("sm_90")
+    assert tl.target_info.cuda_capability_geq(9) == target.endswith(("sm_90", "sm_100", "sm_120"))

@@ -200,7 +200,7 @@ def test_a_kernel_knows_its_target(target):
         "z": X.astype(np.int32),
         "h": -X.astype(np.float16),
         "tl.target_info.is_cuda()": np.bool_(on_gpu),
-        "tl.target_info.cuda_capability_geq(9)": np.bool_(target.endswith("sm_90")),
+        "tl.target_info.cuda_capability_geq(9)": np.bool_(target.endswith(("sm_90", "sm_100", "sm_120"))),
     }
     check(expected, {"x": X}, setup=setup)
 

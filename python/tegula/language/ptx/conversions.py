@@ -208,7 +208,7 @@ def _convert(instruction: Instruction) -> None:
     if instruction.take("pack"):
         return _pack_integers(instruction)
     target, source = instruction.require(*_NAMES), instruction.require(*_NAMES)
-    numbers = _sources(instruction, source, 2 if target.endswith("x2") else 1)
+    numbers = _sources(instruction, source, 1 + ("x2" in target))
     flush = floats.flushing(instruction)
     if source == "f32":
         numbers = [flush(x) for x in numbers]

@@ -165,7 +165,9 @@ def _multiply(
         vector_matrix_kernel[(m * tl.cdiv(n, block_n),)](*problem, transposed, block_n, block_k)
     elif programs := _persistent_programs(a, b):
         along_k = strides(a)[1] == 1, strides(b)[0] == 1
-        persistent_matmul_kernel[(programs,)](*problem, *along_k, *_LARGE_TILE, 8, num_warps=8, num_stages=4)
+        # Narrow stores may pass through shared memory all at once, which takes the room of a stage.
+        options = {"num_warps": 8, "num_stages": 3 if n % 16 else 4}
+        persistent_matmul_kernel[(programs,)](*problem, *along_k, *_LARGE_TILE, 8, **options)
     else:
         tile = _tile(a, m, n, k)
         programs = tl.cdiv(m, tile["BLOCK_M"]) * tl.cdiv(n, tile["BLOCK_N"])
