@@ -10,6 +10,7 @@ import tegula
 import tegula.language as tl
 from examples import add, attention, layer_norm, matmul, softmax
 from kernel_tools.fences import fenced
+from tegula.backends.cpu.machine import host_caches
 
 
 @tegula.jit
@@ -65,7 +66,7 @@ def test_examples_at_each_width(level, rng):
 
 @pytest.mark.parametrize("offset", [0, 1, 4])
 def test_streamed_output_is_right_at_any_alignment(level, offset):
-    n = (7 << 20) + 3
+    n = host_caches().last // 4 + 3
     x, out = np.arange(n, dtype=np.float32), np.zeros(n + 32, np.float32)
     start = -out.ctypes.data % 64 // 4 + offset
     add.add(x, x, out[start : start + n])

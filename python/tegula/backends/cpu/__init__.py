@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from tegula import settings
 from tegula.backends import llvm
-from tegula.backends.cpu.machine import Machine, find_machine
+from tegula.backends.cpu.machine import Machine, find_machine, host_caches
 from tegula.backends.interface import Artifact, Backend, Launcher, Metadata, Options, Stage
 from tegula.errors import LaunchError
 
@@ -32,9 +33,8 @@ class CpuBackend(Backend):
         self.target = target
 
     def fingerprint(self, options: Options) -> str:
-        return (
-            f"{llvm.load().version()} {self.machine.triple} {self.machine.cpu} {self.machine.feature_string}"
-        )
+        machine = self.machine
+        return f"{llvm.load().version()} {machine.triple} {machine.cpu} {machine.feature_string} {machine.caches}"
 
     def stages(self) -> dict[str, Stage]:
         from tegula.backends.cpu import lowering
@@ -67,5 +67,6 @@ class CpuBackend(Backend):
 
 def create_backend(architecture: str) -> Backend:
     """For this CPU as `settings.cpu_features` narrows it, or for "cpu:avx2" and the like."""
-    target = f"cpu:{architecture}" if architecture else "cpu"
-    return CpuBackend(find_machine(architecture or settings.cpu_features or ""), target)
+    if architecture:
+        return CpuBackend(find_machine(architecture), f"cpu:{architecture}")
+    return CpuBackend(replace(find_machine(settings.cpu_features or ""), caches=host_caches()), "cpu")

@@ -193,7 +193,7 @@ def load(
         if stride == -size:
             last = code.sub(address.base, size * (width - 1))
             return Varying(_reversed(code, *row(last, _reversed(code, active), _reversed(code, fill))))
-        if origin and stride in (2 * size, 3 * size, 4 * size):
+        if origin and stride in range(2 * size, 9 * size, size):
             spread = stride // size
             span = code.load(code.pointer(address.base, origin), element, width * spread)
             return Varying(code.shuffle(span, span, range(0, width * spread, spread)))

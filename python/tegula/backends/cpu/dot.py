@@ -18,7 +18,7 @@ from tegula.backends.cpu.elementwise import lowered_element
 from tegula.backends.cpu.kernel_state import KernelState
 from tegula.backends.cpu.lanes import Index
 from tegula.backends.cpu.live_extents import live_depth, live_result
-from tegula.backends.cpu.moves import Conversion, fill, in_memory, source_load, transpose_block
+from tegula.backends.cpu.moves import Conversion, fill, in_memory, renamed_held, source_load, transpose_block
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.prefetch import Footprint
 from tegula.backends.cpu.scratch import Held
@@ -216,7 +216,7 @@ def _accumulator(kernel: KernelState, op: ir.DotOp, read_meanwhile: Sequence[ir.
     reads = [(tile, aligned) for tile, aligned in kernel.fused_tree([op.accumulator]) if tile in kernel.held]
     busy = {kernel.held[tile].allocation for tile, aligned in reads if not aligned}
     busy |= {kernel.held[x].allocation for x, _ in kernel.fused_tree(read_meanwhile) if x in kernel.held}
-    if held_a := kernel.held.get(op.a):
+    if held_a := renamed_held(kernel, op.a):
         busy.add(held_a.allocation)
     for tile, _ in reads:
         held = kernel.held[tile]

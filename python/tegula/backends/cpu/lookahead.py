@@ -19,7 +19,7 @@ from tegula.backends.cpu.moves import corner_and_strides
 from tegula.backends.cpu.nests import Nest
 from tegula.backends.cpu.plan import needs_held_source
 from tegula.backends.cpu.prefetch import LINE_BYTES, Footprint, Prefetcher
-from tegula.backends.cpu.stores import SHORTEST_STREAMED_ROW
+from tegula.backends.cpu.streaming import LONG_ROW_BYTES, bypasses_caches
 
 
 def look_ahead(
@@ -52,7 +52,25 @@ def look_ahead(
                 footprints[op] = _footprint(coming.kernel, op)
             except Unpredictable:
                 continue
+            if isinstance(op, ir.StoreOp):
+                footprints[op] = _unless_streamed(kernel, op, footprints[op])
     return Prefetcher(kernel.code, block, footprints, kernel.plan.host)
+
+
+def _unless_streamed(kernel: KernelState, op: ir.StoreOp, footprint: Footprint) -> Footprint:
+    """Lines that will be streamed must stay out of the caches. Scratch memory is fetched in their place."""
+    code, streams = kernel.code, bypasses_caches(kernel, op)
+    if streams is False:
+        return footprint
+    starts = [footprint.first, *(x for axis, x in enumerate(footprint.strides) if axis != footprint.inner)]
+    vector_bytes = kernel.lanes_for([op.value]) * footprint.element_bytes
+    streams = code.all_of([streams, *(code.test("eq", code.rem(x, vector_bytes), 0) for x in starts)])
+    if streams is False:
+        return footprint
+    return footprint._replace(
+        first=code.select(streams, code.address(kernel.scratch.origin), footprint.first),
+        strides=[code.select(streams, code.integer(0), code.integer(x)) for x in footprint.strides],
+    )
 
 
 def _has_next_iteration(kernel: KernelState, holder: ir.FuncOp | ir.ForOp) -> ir.Value | None:
@@ -72,7 +90,7 @@ def _is_worth_fetching(kernel: KernelState, op: ir.PlainAccess) -> bool:
     if 1 not in strides or Step.IRREGULAR in strides:
         return False
     # The hardware fetches ahead of a long row of stores by itself, if they are not streamed.
-    is_long_row = shape[strides.index(1)] * _element_bytes(op) >= SHORTEST_STREAMED_ROW
+    is_long_row = shape[strides.index(1)] * _element_bytes(op) >= LONG_ROW_BYTES
     return math.prod(shape) * _element_bytes(op) >= 4 * LINE_BYTES and not (
         isinstance(op, ir.StoreOp) and is_long_row
     )

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from tegula.backends import llvm
 from tegula.errors import SettingError
@@ -22,6 +23,23 @@ _LEVELS = {
 }
 
 
+class Caches(NamedTuple):
+    """Sizes in bytes. The defaults are for a CPU that is not at hand, or that does not tell."""
+
+    second: int = 1 << 20
+    last: int = 32 << 20
+
+
+@functools.cache
+def host_caches() -> Caches:
+    folder = Path("/sys/devices/system/cpu/cpu0/cache")
+    sizes = {
+        int(size.with_name("level").read_text()): int(size.read_text().strip().removesuffix("K")) << 10
+        for size in folder.glob("index*/size")
+    }
+    return Caches(sizes[2], sizes[max(sizes)]) if 2 in sizes else Caches()
+
+
 @dataclass(frozen=True)
 class Machine:
     triple: str
@@ -29,6 +47,7 @@ class Machine:
     features: frozenset[str]
     absent: frozenset[str] = frozenset()
     """Features that LLVM would assume of `cpu`, but that this one has switched off."""
+    caches: Caches = Caches()
 
     @property
     def is_x86(self) -> bool:

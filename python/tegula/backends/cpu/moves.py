@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from tegula import ir
 from tegula.analysis.address.strides import Step, source_axes
 from tegula.backends.cpu.code import CpuBuilder, Int
+from tegula.backends.cpu.folding import flattened, long_axis
 from tegula.backends.cpu.interior import Interior
 from tegula.backends.cpu.kernel_state import KernelState
 from tegula.backends.cpu.lanes import Index, Varying
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.scratch import Held
-from tegula.backends.cpu.shuffles import transposed
+from tegula.backends.cpu.shuffles import interleaved, transposed
 
 Conversion = Callable[[ir.Value], ir.Value]
+_MOST_JOINED = 8
 
 
 def fill(
@@ -28,18 +34,52 @@ def fill(
     """Evaluates `tile` into `target`, at least up to the `live` sizes."""
     shape, lanes = target.shape, kernel.lanes_for([tile])
     natural, inner = kernel.natural_axis(tile), target.inner_axis
+    if (axis := long_axis(target, lanes // 2)) is not None and natural in (None, axis):
+        _fill_interleaved(kernel, target, [tile], axis, lambda nest, at: _converted(nest, tile, at, convert))
+        return
     if natural is None or inner is None or natural == inner:
         axis = inner
-    elif min(shape[natural], shape[inner]) >= block_size(kernel, target.element) and target.element != "i1":
-        staged = kernel.scratch.allocate(target.element, shape, inner_axis=natural)
-        fill(kernel, staged, tile, convert, live)
-        _transpose(kernel, staged, target)
+    elif (
+        min(shape[natural], shape[inner]) >= block_size(kernel, target.element)
+        and target.element != "i1"
+        and target.strides[inner] == ir.size_of(target.element)
+    ):
+        _transpose(kernel, *in_memory(kernel, tile, natural, target.element, convert, live), natural, target)
         return
     else:
         axis = max(natural, inner, key=lambda axis: shape[axis])
     in_versions(
         kernel, [tile], lambda nest: _fill_along(nest, target, tile, convert, axis, lanes, live), axis=axis
     )
+
+
+def _converted(nest: Nest, tile: ir.Value, index: Index, convert: Conversion | None) -> ir.Value:
+    return convert(nest.dense(tile, index)) if convert else nest.dense(tile, index)
+
+
+def _fill_interleaved(
+    kernel: KernelState,
+    target: Held,
+    roots: list[ir.Value],
+    axis: int,
+    read: Callable[[Nest, Index], ir.Value],
+) -> None:
+    """Reads a vector along `axis` for each element of the axes after it, and writes them as one row."""
+    outer, group = target.shape[: axis + 1], target.shape[axis + 1 :]
+    count = math.prod(group)
+    row = replace(target, shape=outer, strides=(*target.strides[:axis], ir.size_of(target.element)))
+
+    def build(nest: Nest) -> None:
+        def write(index: Index) -> None:
+            places = (index._replace(coordinates=index.coordinates + at) for at in np.ndindex(group))
+            vector = interleaved(kernel.code, [read(nest, place) for place in places])
+            start = index.moved(axis, kernel.code.mul(index.coordinates[axis], count))
+            at = start._replace(width=index.width * count, valid=index.valid * count)
+            kernel.scratch.write(row, at, Varying(vector))
+
+        nest.everywhere(outer, axis, kernel.lanes_for(roots), write)
+
+    in_versions(kernel, roots, build)
 
 
 def _fill_along(
@@ -55,7 +95,10 @@ def _fill_along(
         value = Varying(convert(nest.dense(tile, index))) if convert else nest.lanes(tile, index)
         nest.kernel.scratch.write(target, index, value)
 
-    nest.everywhere(target.shape, axis, lanes, write, live)
+    if flat := flattened(nest, [tile], lanes, target):
+        nest.everywhere(flat, len(flat) - 1, lanes, write)
+    else:
+        nest.everywhere(target.shape, axis, lanes, write, live)
 
 
 def block_size(kernel: KernelState, element: str) -> int:
@@ -84,28 +127,26 @@ def transpose_block(
     code.call_shared(("transpose", element, size), arguments, body)
 
 
-def _transpose(kernel: KernelState, source: Held, target: Held) -> None:
+def _transpose(kernel: KernelState, source: ir.Value, strides: list[Int], across: int, target: Held) -> None:
+    """From memory that is contiguous `across`."""
     code, scratch, shape = kernel.code, kernel.scratch, target.shape
-    across, along, size = source.inner_axis, target.inner_axis, block_size(kernel, target.element)
-    assert across is not None and along is not None
-    if target.strides[along] != ir.size_of(target.element):
-        nest = Nest(kernel)
-        nest.everywhere(shape, across, size, lambda at: scratch.write(target, at, scratch.read(source, at)))
-        return
+    along, size = target.inner_axis, block_size(kernel, target.element)
+    assert along is not None
 
     def block(row: Index, i: Int, j: Int) -> None:
         # The last block steps back to end at the edge, and copies some elements again.
         at = row.moved(across, code.min(i, shape[across] - size)).moved(
             along, code.min(j, shape[along] - size)
         )
-        begin, end = scratch.pointer(source, at.coordinates), scratch.pointer(target, at.coordinates)
-        transpose_block(code, target.element, size, begin, source.strides[along], end, target.strides[across])
+        begin = code.pointer(functools.reduce(code.add, map(code.mul, at.coordinates, strides)), source)
+        end = scratch.pointer(target, at.coordinates)
+        transpose_block(code, target.element, size, begin, strides[along], end, target.strides[across])
 
     def plane(row: Index) -> None:
-        def strip(i: Int, _: object) -> None:
-            code.repeat(0, shape[along], size, lambda j, _: block(row, i, j))
+        def strip(j: Int, _: object) -> None:
+            code.repeat(0, shape[across], size, lambda i, _: block(row, i, j))
 
-        code.repeat(0, shape[across], size, strip)
+        code.repeat(0, shape[along], size, strip)
 
     Nest(kernel).rows(shape, [across, along], plane)
 
@@ -126,6 +167,15 @@ def source_load(kernel: KernelState, tile: ir.Value) -> tuple[ir.LoadOp, list[in
     return None
 
 
+def renamed_held(kernel: KernelState, tile: ir.Value) -> Held | None:
+    """Where `tile` lies, if it is a held one up to the order of its axes."""
+    op = ir.producer_of(tile)
+    if tile in kernel.held or not isinstance(op, ir.PermuteOp):
+        return kernel.held.get(tile)
+    held = renamed_held(kernel, op.source)
+    return held and replace(held, shape=ir.shape_of(tile), strides=tuple(held.strides[x] for x in op.order))
+
+
 def in_memory(
     kernel: KernelState,
     tile: ir.Value,
@@ -139,7 +189,7 @@ def in_memory(
     A tile that is already held, or that is the interior of a plain load, is used where it lies.
     """
     code, scratch, shape = kernel.code, kernel.scratch, ir.shape_of(tile)
-    held = kernel.held.get(tile)
+    held = renamed_held(kernel, tile)
     if held and not convert and (held.strides[inner] == ir.size_of(element) or shape[inner] == 1):
         return scratch.pointer(held), list(held.strides)
     copy = scratch.allocate(element, shape, inner_axis=inner)
@@ -195,10 +245,22 @@ def step_addresses(nest: Nest, roots: Sequence[ir.Value]) -> None:
 
 def lower_concat(kernel: KernelState, op: ir.ConcatOp) -> None:
     target, axis = kernel.allocate(op.result), op.axis
-    starts = [0] * len(target.shape)
-    for part in (op.first, op.second):
-        fill(kernel, target.part(starts, [1] * len(starts), ir.shape_of(part)), part)
-        starts[axis] += ir.shape_of(part)[axis]
+    starts, middle = [0] * len(target.shape), ir.shape_of(op.first)[axis]
+
+    def read(nest: Nest, index: Index) -> ir.Value:
+        at = index.coordinates[axis]
+        return (
+            nest.dense(op.first, index)
+            if at < middle
+            else nest.dense(op.second, index.moved(axis, at - middle))
+        )
+
+    if (along := long_axis(target, _MOST_JOINED)) is not None and along < axis:
+        _fill_interleaved(kernel, target, [op.first, op.second], along, read)
+    else:
+        for part in (op.first, op.second):
+            fill(kernel, target.part(starts, [1] * len(starts), ir.shape_of(part)), part)
+            starts[axis] += middle
     kernel.held[op.result] = target
 
 

@@ -26,6 +26,7 @@ from tegula.backends.cpu.lanes import (
     symbolic,
 )
 from tegula.backends.cpu.runs import Runs, Split
+from tegula.backends.cpu.scratch import Held
 
 
 @dataclass
@@ -274,14 +275,20 @@ class Nest:
             other = self.lanes(op.other, index) if mask and op.other else None
             element = lowered_element(ir.element_of(op.result))
             return access.load(code, self.lanes(op.pointer, index), element, index, mask, other)
-        if isinstance(op, ir.ReshapeOp):
-            return kernel.scratch.read(kernel.held[op.source].reshaped(ir.shape_of(op.result)), index)
-        if isinstance(op, ir.SliceOp):
-            part = kernel.held[op.source].part(op.starts, op.steps, ir.shape_of(op.result))
-            return kernel.scratch.read(part, index)
+        if isinstance(op, (ir.ReshapeOp, ir.SliceOp)):
+            return kernel.scratch.read(self._view(op), index)
         if isinstance(op, ir.GatherOp):
             return self._gather(op, index)
         return self._elementwise(op, index)
+
+    def _view(self, op: ir.Operation) -> Held:
+        """Where the result lies within a held tile."""
+        assert isinstance(op, (ir.ReshapeOp, ir.SliceOp))
+        source = self.kernel.held.get(op.source) or self._view(ir.made_by(op.source, ir.Operation))
+        shape = ir.shape_of(op.result)
+        return (
+            source.part(op.starts, op.steps, shape) if isinstance(op, ir.SliceOp) else source.reshaped(shape)
+        )
 
     def _elementwise(self, op: ir.Operation, index: Index) -> LaneValues:
         if isinstance(op, ir.SelectOp) and _is_true(self.lanes(op.condition, index)):

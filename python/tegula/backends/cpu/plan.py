@@ -237,7 +237,10 @@ class FusionPlan:
         if isinstance(op, ir.LoadOp) and (store := self._testing_store(op, sinks)):
             self.tested_by.setdefault(store, []).append(op)
             return Fuse.TESTED
+        is_view = isinstance(op, (ir.ReshapeOp, ir.SliceOp)) and needs_held_source(op)
         for user in ir.users_of(tile):
+            if is_view and isinstance(user, ir.SliceOp):
+                continue
             if isinstance(user, READS_HELD_SOURCE) and user.source == tile and needs_held_source(user):
                 return Hold.READ_OUT_OF_ORDER
         if not isinstance(op, ir.LoadOp) or not sinks:

@@ -13,7 +13,6 @@ from tegula.backends.cpu.lanes import Index
 from tegula.backends.cpu.scratch import packed_strides
 
 LINE_BYTES = 64
-_LARGEST_TILE_BYTES = 256 << 10  # More than this would push the present tiles out of the L2 cache.
 _SECOND_LEVEL = 2
 
 
@@ -64,7 +63,9 @@ class Prefetcher:
         """The shape of each."""
 
     def _small_footprints(self) -> list[tuple[ir.PlainAccess, Footprint]]:
-        return [(op, r) for op, r in self.footprints.items() if r.rows * r.row_bytes <= _LARGEST_TILE_BYTES]
+        """Larger ones would push the present tiles out of the second-level cache."""
+        most = max(self._code.machine.caches.second // 4, 256 << 10)
+        return [(op, r) for op, r in self.footprints.items() if r.rows * r.row_bytes <= most]
 
     def in_nest(self, anchor: ir.ReduceOp | ir.StoreOp, index: Index) -> None:
         """At one vector of a nest. The nests of one shape each fetch their part of every row."""
@@ -73,19 +74,21 @@ class Prefetcher:
         code, shape = self._code, self._nests[anchor]
         sharers = [op for op, each in self._nests.items() if each == shape]
         for _, footprint in self._small_footprints():
-            if footprint.shape != shape or index.axis is None:
+            if sorted(footprint.shape) != sorted(shape) or index.axis is None:
                 continue
             coordinates = index.coordinates
-            if footprint.inner != index.axis:
+            if footprint.inner != index.axis or footprint.shape != shape:
                 # The nest runs across the tile's rows: fetch the element with the same number along them.
                 number = functools.reduce(
                     code.add, map(code.mul, coordinates, packed_strides(shape, 1, index.axis))
                 )
-                strides = packed_strides(shape, 1, footprint.inner)
+                strides = packed_strides(footprint.shape, 1, footprint.inner)
                 coordinates = tuple(
-                    code.rem(code.div(number, s), n) for s, n in zip(strides, shape, strict=True)
+                    code.rem(code.div(number, s), n) for s, n in zip(strides, footprint.shape, strict=True)
                 )
-            along = code.add(coordinates[footprint.inner], sharers.index(anchor) * shape[footprint.inner])
+            along = code.add(
+                coordinates[footprint.inner], sharers.index(anchor) * footprint.shape[footprint.inner]
+            )
             address = code.add(
                 footprint.first, code.div(code.mul(along, footprint.element_bytes), len(sharers))
             )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,40 +9,14 @@ from tegula import ir
 from tegula.backends.cpu import access
 from tegula.backends.cpu.code import Int
 from tegula.backends.cpu.elementwise import lowered_element
+from tegula.backends.cpu.folding import flattened
 from tegula.backends.cpu.interior import Interior
 from tegula.backends.cpu.kernel_state import KernelState, last_axis
 from tegula.backends.cpu.lanes import Index
 from tegula.backends.cpu.moves import fill
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.plan import ADDS
-
-# An output this large leaves the caches before anyone reads it, so fetching its lines is wasted.
-# On Zen 5, copying 64 MB takes 2.8 ms with streaming stores and 3.9 ms without.
-_STREAMING_BYTES = 24 << 20
-SHORTEST_STREAMED_ROW = 1024  # A row's partly written first and last lines are slow.
-
-
-def _bypasses_caches(kernel: KernelState, op: ir.StoreOp, axis: int) -> Any:
-    """False, or a run-time test of whether this store writes more in one launch than caches hold."""
-    code, plan, tile = kernel.code, kernel.plan, op.value
-    size, shape = ir.size_of(ir.element_of(tile)), ir.shape_of(tile)
-    if not code.machine.is_x86 or plan.has_fences or shape[axis] * size < SHORTEST_STREAMED_ROW:
-        return False
-    if ADDS in op.attributes:
-        return False
-    origins = plan.effects.origins(op.pointer)
-    is_tested = op in plan.tested_by and origins.isdisjoint(plan.reads)
-    if plan.effects.may_overlap(origins, plan.reads) and not is_tested:
-        return False
-    total = math.prod(shape) * size
-    for count in kernel.grid:
-        total = code.mul(total, code.resize(count, "i64"))
-    for loop in op.ancestors():
-        if isinstance(loop, ir.ForOp):
-            bounds = loop.lower, loop.upper, loop.step
-            lower, upper, step = (code.resize(kernel.scalars[bound], "i64") for bound in bounds)
-            total = code.mul(total, code.add(code.div(code.sub(code.sub(upper, lower), 1), step), 1))
-    return code.test("sle", _STREAMING_BYTES, total)
+from tegula.backends.cpu.streaming import bypasses_caches, suits_streaming
 
 
 def _row_of(kernel: KernelState, access: ir.PlainAccess) -> tuple[Int, int, Any]:
@@ -88,8 +61,7 @@ def lower_store(kernel: KernelState, op: ir.StoreOp) -> None:
 
 def writer(kernel: KernelState, op: ir.StoreOp, may_stream: Any = True) -> Callable[[Nest, Index], None]:
     """What stores one vector, in any nest of the store's shape."""
-    contiguous = kernel.plan.strides.contiguous_axis(op.pointer)
-    streams = contiguous is not None and may_stream is not False and _bypasses_caches(kernel, op, contiguous)
+    streams = may_stream is not False and bypasses_caches(kernel, op)
     if streams is not False:
         streams = kernel.code.all_of([streams, may_stream])
 
@@ -101,7 +73,8 @@ def writer(kernel: KernelState, op: ir.StoreOp, may_stream: Any = True) -> Calla
         elif streams is False or nest.runs:
             access.store(kernel.code, address, value, index, active)
         else:
-            access.stream(kernel.code, address, value, index, active, streams)
+            wanted = kernel.code.all_of([streams, suits_streaming(nest, op, index)])
+            access.stream(kernel.code, address, value, index, active, wanted)
 
     return write
 
@@ -128,9 +101,11 @@ def _lower_store(kernel: KernelState, op: ir.StoreOp, may_stream: Any = True) ->
 
         is_trimmed = mask and shape and not nest.interior and all(x.mask and x.mask == mask for x in riders)
         live = Interior(kernel, []).live_sizes(mask) if mask and is_trimmed else ()
-        nest.everywhere(
-            shape, axis, kernel.lanes_for([tile, *(rider.value for rider in riders)]), write, live
-        )
+        lanes = kernel.lanes_for([tile, *(rider.value for rider in riders)])
+        if flat := flattened(nest, list(op.operands), lanes):
+            nest.everywhere(flat, len(flat) - 1, lanes, write)
+        else:
+            nest.everywhere(shape, axis, lanes, write, live)
 
     if shape:
         in_versions(kernel, [], build, [*riders, op], axis)

@@ -79,11 +79,18 @@ def _deal(x: tensor, shape: Shape, pack: int) -> list[tensor]:
     return [along(x, len(padded) - 1, range(first, padded[-1], pack)) for first in range(pack)]
 
 
+def _interleaved(parts: Sequence[tensor]) -> tensor:
+    """Two at a time where it can, which takes the fewest shuffles."""
+    if len(parts) % 2 == 0:
+        parts = _interleaved(parts[::2]), _interleaved(parts[1::2])
+    joined = functools.reduce(functools.partial(cat, dim=-1), [expand_dims(x, -1) for x in parts])
+    return reshape(joined, (*parts[0].shape[:-1], parts[0].shape[-1] * len(parts)))
+
+
 def _collect(elements: Sequence[tensor], shape: Shape) -> tensor:
     """The inverse of `_deal`."""
     if len(elements) == 1 or not shape:
         return broadcast_to(elements[0], shape)
     padded = _whole_packs(shape, len(elements))
-    columns = [expand_dims(broadcast_to(x, *padded[:-1], padded[-1] // len(elements)), -1) for x in elements]
-    x = reshape(functools.reduce(functools.partial(cat, dim=-1), columns), padded)
+    x = _interleaved([broadcast_to(x, *padded[:-1], padded[-1] // len(elements)) for x in elements])
     return x if padded == shape else reshape(along(x, 0, range(math.prod(shape))), shape)
