@@ -34,8 +34,12 @@ def dtype_name(array: Array) -> str:
 
 def empty(like: Array, shape: Sequence[int] | None = None, dtype: str | None = None) -> Array:
     """A new contiguous array beside `like`, by default of its shape and type."""
+    is_tensor = not isinstance(like, np.ndarray)
+    if is_tensor and shape is None and dtype is None:
+        torch = sys.modules["torch"]
+        return torch.empty_like(like, memory_format=torch.contiguous_format)
     shape = like.shape if shape is None else shape
-    if not isinstance(like, np.ndarray):
+    if is_tensor:
         return like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
     # NumPy aligns to 16 bytes, so that every full-width store could straddle two cache lines.
     element = np.dtype(dtype or like.dtype)
@@ -66,6 +70,10 @@ def contiguous(array: Array) -> Array:
     return np.asarray(array, order="C") if isinstance(array, np.ndarray) else array.contiguous()
 
 
+def is_contiguous(array: Array) -> bool:
+    return bool(array.flags.c_contiguous if isinstance(array, np.ndarray) else array.is_contiguous())
+
+
 def with_dense_rows(array: Array) -> Array:
     """The array, or a copy if its last axis has gaps."""
     return array if strides(array)[-1] == 1 else contiguous(array)
@@ -91,7 +99,9 @@ def is_real(array: Array) -> bool:
     if isinstance(array, np.ndarray):
         return True
     torch = sys.modules["torch"]
-    return not (array.is_meta or isinstance(array, torch._subclasses.FakeTensor))
+    return not array.is_meta and (
+        type(array) is torch.Tensor or not isinstance(array, torch._subclasses.FakeTensor)
+    )
 
 
 def has_values(array: Array) -> bool:
@@ -130,7 +140,7 @@ def dot_precision(array: Array) -> str:
 
 def check_floats(op: str, **arrays: Array) -> None:
     for name, array in arrays.items():
-        if array is not None and dtype_name(array) not in _FLOATS:
+        if array is not None and _spell(array.dtype) not in _FLOATS:
             raise ArgumentError(
                 f"`{name}` of {op} must be float32, float16 or bfloat16, but is {dtype_name(array)}"
             )
@@ -138,7 +148,7 @@ def check_floats(op: str, **arrays: Array) -> None:
 
 def check_shape(op: str, shape: Sequence[int], **arrays: Array) -> None:
     for name, array in arrays.items():
-        if array is not None and tuple(array.shape) != tuple(shape):
+        if array is not None and array.shape != shape and tuple(array.shape) != tuple(shape):
             raise ArgumentError(
                 f"`{name}` of {op} must have the shape {tuple(shape)}, but has {tuple(array.shape)}"
             )

@@ -10,6 +10,9 @@ from typing import Any
 
 from tegula.ops.arrays import Array
 
+OPTIONAL = ("bias", "weight", "residual")
+"""The arrays that may be None."""
+
 
 @dataclass(frozen=True)
 class Op:

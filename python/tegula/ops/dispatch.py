@@ -10,9 +10,8 @@ import numpy as np
 
 from tegula.errors import ArgumentError
 from tegula.ops.arrays import Array, check_shape
-from tegula.ops.definition import Op
+from tegula.ops.definition import OPTIONAL, Op
 
-_OPTIONAL = ("bias", "weight", "residual")
 _Call = tuple[Op, tuple[Any, ...], tuple[Array, ...]]
 _tape: contextvars.ContextVar[list[_Call] | None] = contextvars.ContextVar("tape", default=None)
 
@@ -22,7 +21,7 @@ def is_numpy(op: str, **arrays: Array) -> bool:
     first = next(iter(arrays))
     numpy = isinstance(arrays[first], np.ndarray)
     for name, array in arrays.items():
-        if array is None and name in _OPTIONAL:
+        if array is None and name in OPTIONAL:
             continue
         if not isinstance(array, np.ndarray) and not hasattr(array, "requires_grad"):
             raise ArgumentError(
@@ -45,10 +44,13 @@ def will_differentiate(*arrays: Array) -> bool:
 
 def apply(op: Op, arrays: dict[str, Array], *options: Any) -> tuple[Array, ...]:
     inputs = (*arrays.values(), *options)
-    if not is_numpy(op.name, **arrays):
-        from tegula.ops.pytorch import OPERATORS
+    if not isinstance(inputs[0], np.ndarray) and hasattr(inputs[0], "requires_grad"):
+        import tegula.ops.pytorch
 
-        return tuple(OPERATORS[op.name](*inputs))
+        if tegula.ops.pytorch.goes_unobserved(op, arrays):
+            return op.forward(*inputs)
+    if not is_numpy(op.name, **arrays):
+        return tuple(tegula.ops.pytorch.OPERATORS[op.name](*inputs))
     outputs = op.forward(*inputs)
     if (tape := _tape.get()) is not None:
         tape.append((op, inputs, outputs))

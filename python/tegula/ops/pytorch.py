@@ -9,7 +9,7 @@ from typing import Any, Optional
 import torch
 
 from tegula.frameworks.torch import custom_op
-from tegula.ops.definition import Op
+from tegula.ops.definition import OPTIONAL, Op
 from tegula.ops.functional import DEFINITIONS
 
 __all__: list[str] = []
@@ -64,3 +64,27 @@ def _register(op: Op) -> Any:
 
 
 OPERATORS = {op.name: _register(op) for op in DEFINITIONS}
+
+_PLAIN = torch.Tensor, torch.nn.Parameter
+
+
+def goes_unobserved(op: Op, arrays: dict[str, Any]) -> bool:
+    """Whether PyTorch's dispatcher would do nothing but call the op, which takes it many times as long."""
+    if torch.compiler.is_compiling():
+        return False
+    for name, array in arrays.items():
+        if type(array) not in _PLAIN:
+            if array is not None or name not in OPTIONAL:
+                return False
+        elif (array.requires_grad and torch.is_grad_enabled()) or array.is_neg():
+            return False
+    state = torch._C
+    return not (
+        state._len_torch_dispatch_stack()
+        or state._is_torch_function_mode_enabled()
+        or state._are_functorch_transforms_active()
+        or state._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+        or torch.autograd.forward_ad._current_level >= 0
+        or (op.autocast and state._is_any_autocast_enabled())
+    )

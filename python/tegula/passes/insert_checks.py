@@ -98,6 +98,40 @@ def _check_overflow(check: _Check, op: ir.Wrapping) -> None:
     check.require(holds, f"int{bits} overflow in `{_SYMBOLS[type(op)]}`")
 
 
+def checked_for_overflow(op: ir.Operation) -> ir.Value | None:
+    """If `op` is a test as `_check_overflow` makes them, the result that must not have wrapped."""
+    if not isinstance(op, ir.CmpIOp):
+        return None
+    left, right = map(ir.producer_of, op.operands)
+    if op.predicate == "sge" and ir.constant_of(op.rhs) == 0 and isinstance(left, ir.AndIOp):
+        changes = [x.operands for x in map(ir.producer_of, left.operands) if isinstance(x, ir.XOrIOp)]
+        for value in (value for pair in changes for value in pair):
+            if isinstance(maker := ir.producer_of(value), (ir.AddIOp, ir.SubIOp)):
+                a, b = maker.operands
+                total, *terms = (value, a, b) if isinstance(maker, ir.AddIOp) else (a, value, b)
+                if {frozenset(pair) for pair in changes} == {frozenset((total, term)) for term in terms}:
+                    return value if len(changes) == 2 else None
+    if op.predicate == "eq" and isinstance(left, ir.MulIOp) and isinstance(right, ir.ExtSIOp):
+        product = ir.producer_of(right.source)
+        if isinstance(product, ir.MulIOp) and set(map(_number, left.operands)) == set(
+            map(_number, product.operands)
+        ):
+            return right.source
+    return None
+
+
+def _number(value: ir.Value) -> object:
+    """What identifies it, however wide it is."""
+    op = ir.producer_of(value)
+    return (
+        op.value
+        if isinstance(op, ir.ConstantOp)
+        else _number(op.source)
+        if isinstance(op, ir.ExtSIOp)
+        else value
+    )
+
+
 def _check_division(check: _Check, op: ir.Division) -> None:
     a, b, bits = op.lhs, op.rhs, ir.bit_width(ir.element_of(op.result))
     check.require(check.test(b, "ne", 0), "integer division by zero")

@@ -33,8 +33,8 @@ class CpuBackend(Backend):
         self.target = target
 
     def fingerprint(self, options: Options) -> str:
-        machine = self.machine
-        return f"{llvm.load().version()} {machine.triple} {machine.cpu} {machine.feature_string} {machine.caches}"
+        machine, version = self.machine, llvm.load().version()
+        return f"{version} {machine.triple} {machine.cpu} {machine.feature_string} {machine.caches}"
 
     def stages(self) -> dict[str, Stage]:
         from tegula.backends.cpu import lowering

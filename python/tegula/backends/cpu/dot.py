@@ -16,13 +16,13 @@ from tegula.backends.cpu import denormals, microkernel
 from tegula.backends.cpu.code import Int
 from tegula.backends.cpu.elementwise import lowered_element
 from tegula.backends.cpu.kernel_state import KernelState
-from tegula.backends.cpu.lanes import Index
+from tegula.backends.cpu.lanes import Index, Uniform, Varying, dense
 from tegula.backends.cpu.live_extents import live_depth, live_result
 from tegula.backends.cpu.moves import Conversion, fill, in_memory, renamed_held, source_load, transpose_block
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.prefetch import Footprint
 from tegula.backends.cpu.scratch import Held
-from tegula.backends.cpu.thin_dot import ThinDot, is_thin
+from tegula.backends.cpu.thin_dot import ThinDot, is_thin, may_have_one_row
 from tegula.errors import CompilationError
 
 _LEAD_MULTIPLIES = 48 << 10  # About 400 ns of work, which hides a read from DRAM.
@@ -53,45 +53,56 @@ def lower_dot(kernel: KernelState, op: ir.DotOp) -> None:
             f"{file}:{line}: a dot on the CPU accumulates in 32 or 64 bits, not in {total}"
         )
     if is_thin(kernel, op):
-        _lower_thin(kernel, op)
+        result = _accumulator(kernel, op, read_meanwhile=[op.b])
+        _lower_thin(kernel, op, result, ir.shape_of(op.a)[-2])
+        kernel.held[op.result] = result
         return
-    dot = _DotLowering(kernel, op)
-    kernel.code.repeat(0, dot.matrices, 1, lambda batch, _: dot.multiply(batch))
-    kernel.held[op.result] = dot.result
+    live_rows = live_result(kernel, op)[-2]
+    may_be_thin = not isinstance(live_rows, int) and may_have_one_row(kernel, op)
+    result = _accumulator(kernel, op, read_meanwhile=[op.b] if may_be_thin else [])
+
+    def by_panels() -> None:
+        dot = _DotLowering(kernel, op, result)
+        kernel.code.repeat(0, dot.matrices, 1, lambda batch, _: dot.multiply(batch))
+
+    has_one_row = may_be_thin and kernel.code.test("sle", live_rows, 1)
+    kernel.code.choose(has_one_row, lambda: _lower_thin(kernel, op, result, 1), by_panels)
+    kernel.held[op.result] = result
 
 
-def _lower_thin(kernel: KernelState, op: ir.DotOp) -> None:
+def _lower_thin(kernel: KernelState, op: ir.DotOp, result: Held, height: int) -> None:
+    """Of the first `height` rows."""
     total, rank = ir.element_of(op.result), len(ir.shape_of(op.a))
     arithmetic = microkernel.Arithmetic(total, total, "")
     convert_a = _conversion(kernel, ir.element_of(op.a), op.a_unsigned, arithmetic)
     convert_b = _conversion(kernel, ir.element_of(op.b), op.b_unsigned, arithmetic)
-    rows, strides = in_memory(kernel, op.a, rank - 1, total, convert_a)
-    result = _accumulator(kernel, op, read_meanwhile=[op.b])
+    *batches, _, depth = ir.shape_of(op.a)
+    rows, strides = in_memory(kernel, op.a, rank - 1, total, convert_a, [*batches, height, depth])
     if kernel.held.get(op.accumulator) != result:
         fill(kernel, result, op.accumulator)
-    ThinDot(kernel, op, rows, strides, convert_b, result).emit()
-    kernel.held[op.result] = result
+    ThinDot(kernel, op, rows, strides, convert_b, result, height).emit()
 
 
 class _DotLowering:
     """Creating one emits the code that gets the operands ready."""
 
-    def __init__(self, kernel: KernelState, op: ir.DotOp) -> None:
+    def __init__(self, kernel: KernelState, op: ir.DotOp, result: Held) -> None:
         a, b, start = op.a, op.b, op.accumulator
         self._kernel, self._code, self._op = kernel, kernel.code, op
         *batches, self._height, self._depth = ir.shape_of(a)
         self._width, self.matrices = ir.shape_of(b)[-1], math.prod(batches)
-        arithmetic = microkernel.choose_arithmetic(
-            kernel.code.machine, ir.element_of(a), ir.element_of(op.result), self._depth
-        )
+        arithmetic = microkernel.choose_arithmetic(kernel.code.machine, op)
         self._arithmetic = arithmetic
         convert_a = _conversion(kernel, ir.element_of(a), op.a_unsigned, arithmetic)
         convert_b = _conversion(kernel, ir.element_of(b), op.b_unsigned, arithmetic)
+        self._shifts_a = arithmetic.group == 4 and op.a_unsigned == op.b_unsigned
+        if self._shifts_a:
+            convert_a = self._flip_top_bits
 
         self._live_rows, self._live_columns = live_result(kernel, op)[-2:]
-        self._live_words = self._ceil(live_depth(kernel, op), 1 + arithmetic.pairs)
+        self._live_words = self._ceil(live_depth(kernel, op), arithmetic.group)
         self._panels = _pack(kernel, b, arithmetic, convert_b, self._live_words, self._live_columns)
-        live = [*batches, self._live_rows, kernel.code.mul(self._live_words, 1 + arithmetic.pairs)]
+        live = [*batches, self._live_rows, kernel.code.mul(self._live_words, arithmetic.group)]
         self._rows, self._strides = in_memory(
             kernel, a, len(batches) + 1, arithmetic.operand, convert_a, live
         )
@@ -99,11 +110,48 @@ class _DotLowering:
         self._borrowed_load = borrowed[0] if borrowed else None
 
         self._starts_at_zero = ir.constant_of(start) == 0
-        self.result = _accumulator(kernel, op)
+        self.result = result
         if not self._starts_at_zero and kernel.held.get(start) != self.result:
             fill(kernel, self.result, start)
         most_rows = microkernel.most_rows(kernel.code.machine, arithmetic, self._panels.columns)
         self._row_blocks = -(-self._height // most_rows)
+
+    def _flip_top_bits(self, vector: ir.Value) -> ir.Value:
+        """Moves bytes by 128, into the range of the other signedness."""
+        return self._code.op(ir.XOrIOp, vector, self._code.constant(0x80, vector.type))
+
+    def _undo_shift(self, batch: Int) -> None:
+        """Takes from each row of the result what a row of shifted zeros adds to it."""
+        code, scratch, panels = self._code, self._kernel.scratch, self._panels
+        lanes, width = self._kernel.lanes_for([]), panels.held.shape[1] * panels.columns
+        zeros, excess = scratch.allocate("i32", panels.held.shape[2:3]), scratch.allocate("i32", (width,))
+        shifted = Uniform(code.constant(0x80808080, "i32"))
+        Nest(self._kernel).everywhere(zeros.shape, 0, lanes, lambda at: scratch.write(zeros, at, shifted))
+
+        def measure(column: Int, _: object) -> None:
+            shape = microkernel.BlockShape(1, panels.columns, panels.held.strides[2], 0, True)
+            operands = (
+                scratch.pointer(zeros),
+                0,
+                panels.pointer(batch, 0, column),
+                scratch.pointer(excess, [column]),
+            )
+            microkernel.multiply(code, self._arithmetic, shape, self._live_words, *operands)
+
+        def subtract(index: Index) -> None:
+            along = index._replace(coordinates=index.coordinates[1:], axis=index.axis and 0)
+            cell = index._replace(
+                coordinates=(*first, *index.coordinates), axis=index.axis and 1 + len(first)
+            )
+            total, extra = (
+                dense(code, scratch.read(*x), index.width) for x in ((self.result, cell), (excess, along))
+            )
+            scratch.write(self.result, cell, Varying(code.sub(total, extra)))
+
+        first = (batch,) * (len(self.result.shape) - 2)
+        code.repeat(0, self._live_columns, panels.columns, measure)
+        live = self._live_rows, self._live_columns
+        Nest(self._kernel).everywhere((self._height, self._width), 1, lanes, subtract, live)
 
     def _ceil(self, number: Int, divisor: int) -> Int:
         return number if divisor == 1 else self._code.div(self._code.add(number, divisor - 1), divisor)
@@ -139,6 +187,8 @@ class _DotLowering:
         if taller:
             blocks(0, code.min(taller, self._ceil(live, short + 1)), short + 1, 0)
         blocks(taller, self._ceil(code.max(0, code.sub(live, taller)), short), short, taller)
+        if self._shifts_a:
+            self._undo_shift(batch)
 
     def _row_block(self, batch: Int, number: Int, row: Int, count: int) -> None:
         code, panels, result = self._code, self._panels, self.result
@@ -203,7 +253,7 @@ class _DotLowering:
 def _conversion(
     kernel: KernelState, operand: str, is_unsigned: bool, arithmetic: microkernel.Arithmetic
 ) -> Conversion | None:
-    if operand == arithmetic.total or (arithmetic.pairs and operand == "bf16"):
+    if operand == arithmetic.total or (arithmetic.group > 1 and operand == "bf16") or arithmetic.group == 4:
         return None
     if ir.is_float(operand):
         return lambda value: kernel.elementwise.convert(value, operand, arithmetic.total)
@@ -247,7 +297,7 @@ def _pack(
     *batches, depth, width = shape
     k_axis, n_axis = len(batches), len(batches) + 1
     size = ir.size_of(arithmetic.word)
-    lanes, words = code.machine.vector_bytes // size, depth // (1 + arithmetic.pairs)
+    lanes, words = code.machine.vector_bytes // size, depth // arithmetic.group
     columns = min(microkernel.most_columns(code.machine, arithmetic), -(-width // lanes) * lanes)
     count = batches[0] if batches else 1
     panels = _Panels(
@@ -287,12 +337,11 @@ def _pack(
             return convert(value) if convert else value
 
         def pack(row: Index, word: Int, column: Int, valid: int) -> None:
-            if arithmetic.pairs:
-                halves = [read(row, code.add(code.mul(word, 2), half), column, valid) for half in (0, 1)]
-                low, high = (code.resize(half, "i32", signed=False) for half in halves)
-                value = code.op(ir.OrIOp, low, code.mul(high, 1 << 16))
-            else:
-                value = read(row, word, column, valid)
+            first, bits = code.mul(word, arithmetic.group), 8 * ir.size_of(arithmetic.operand)
+            value, *others = (read(row, code.add(first, at), column, valid) for at in range(arithmetic.group))
+            for at, other in enumerate(others, 1):
+                low, high = (code.resize(part, "i32", signed=False) for part in (value, other))
+                value = code.op(ir.OrIOp, low, code.mul(high, 1 << bits * at))
             code.store(panels.pointer(row.coordinates[0] if batches else 0, word, column), value)
 
         def pack_row(row: Index, word: Int) -> None:

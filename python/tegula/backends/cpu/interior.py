@@ -7,12 +7,15 @@ nest runs with no masks, `offsets % n` is plain offsets, and `offsets // n` is a
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from tegula import ir
 from tegula.analysis.address.strides import source_axes
 from tegula.backends.cpu.code import Int
+from tegula.backends.cpu.elementwise import lowered_element
 from tegula.backends.cpu.kernel_state import KernelState
+from tegula.passes.insert_checks import checked_for_overflow
 
 _LIMITS = {"i32": 2**31, "i64": 2**61}  # Within these, the bounds themselves cannot overflow.
 
@@ -72,6 +75,30 @@ class Interior:
                     whole = code.integer(sizes[axis])
                     sizes[axis] = live if exact is True else code.select(exact, code.integer(live), whole)
         return sizes
+
+    def proves(self, truth: ir.Value) -> Any:
+        """A test on scalars which passes only if every element is true: a Python bool, or an i1."""
+        code, op = self._code, ir.producer_of(truth)
+        if op is None or truth in self._kernel.held or not ir.shape_of(truth):
+            return False
+        if isinstance(op, ir.OrIOp):
+            sides = [side for side in map(self.proves, op.operands) if side is not False]
+            is_known = not sides or any(side is True for side in sides)
+            return bool(sides) if is_known else reduce(partial(code.op, ir.OrIOp), sides)
+        if isinstance(op, ir.AndIOp) or source_axes(op) is not None:
+            return code.all_of([self.proves(operand) for operand in op.operands])
+        if (checked := checked_for_overflow(op)) is not None:
+            found = self._range(checked)
+            return found is not None and code.all_of(found.conditions)
+        if isinstance(op, ir.CmpIOp) and op.predicate == "ne":
+            return self._are_apart(self._range(op.lhs), self._range(op.rhs))
+        return code.all_of(self._conditions_for(op))
+
+    def _are_apart(self, a: _Range | None, b: _Range | None) -> Any:
+        if a is None or b is None:
+            return False
+        gap = self._code.max(self._code.sub(a.low, b.high), self._code.sub(b.low, a.high))
+        return self._code.all_of([self._code.test("slt", 0, gap), *a.conditions, *b.conditions])
 
     def _require(self, conditions: Iterable[Any]) -> bool:
         """Adds to the test, unless that would make it fail always."""
@@ -154,6 +181,7 @@ class Interior:
     def _range(self, tile: ir.Value) -> _Range | None:
         if tile not in self._ranges:
             op, element = ir.producer_of(tile), ir.element_of(tile)
+            element = lowered_element(element) if ir.is_pointer(element) else element
             # A held tile may have outlived what it was computed from, but indices need only scalars.
             is_lost = tile in self._kernel.held and not isinstance(op, ir.Division)
             if op is None or element not in _LIMITS or is_lost:
@@ -175,7 +203,7 @@ class Interior:
             scalar = self._kernel.scalars[op.source] if isinstance(op, ir.SplatOp) else op.value
             number = code.resize(code.known(scalar), "i64")
             return _Range(number, number) if limit == _LIMITS["i32"] else self._within(number, number, limit)
-        if isinstance(op, (ir.HintOp, ir.ExtSIOp)) or (
+        if isinstance(op, (ir.HintOp, ir.ExtSIOp, ir.PtrToIntOp)) or (
             isinstance(op, ir.ShapeOp) and source_axes(op) is not None
         ):
             return self._range(op.source)
@@ -184,12 +212,16 @@ class Interior:
         if isinstance(op, ir.ExtUIOp):
             found = self._range(op.source)
             return found and found._replace(conditions=(code.test("sle", 0, found.low), *found.conditions))
-        if not isinstance(op, (ir.AddIOp, ir.SubIOp, ir.MulIOp)):
+        if not isinstance(op, (ir.AddIOp, ir.SubIOp, ir.MulIOp, ir.AddPtrOp)):
             return None
-        a, b = self._range(op.lhs), self._range(op.rhs)
+        a, b = map(self._range, op.operands)
         if a is None or b is None:
             return None
-        if isinstance(op, ir.AddIOp):
+        if isinstance(op, ir.AddPtrOp):
+            size = ir.size_of(ir.pointee_of(ir.element_of(op.result)))
+            b = self._within(b.low, b.high, limit // 8, b)
+            b = b._replace(low=code.mul(b.low, size), high=code.mul(b.high, size))
+        if isinstance(op, (ir.AddIOp, ir.AddPtrOp)):
             return self._within(code.add(a.low, b.low), code.add(a.high, b.high), limit, a, b)
         if isinstance(op, ir.SubIOp):
             return self._within(code.sub(a.low, b.high), code.sub(a.high, b.low), limit, a, b)

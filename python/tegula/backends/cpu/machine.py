@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,7 +47,7 @@ class Machine:
     features: frozenset[str]
     absent: frozenset[str] = frozenset()
     """Features that LLVM would assume of `cpu`, but that this one has switched off."""
-    caches: Caches = Caches()
+    caches: Caches = field(default_factory=Caches)
 
     @property
     def is_x86(self) -> bool:
@@ -64,6 +64,10 @@ class Machine:
     @property
     def has_fma(self) -> bool:
         return not self.is_x86 or "fma" in self.features
+
+    @property
+    def has_vnni(self) -> bool:
+        return {64: "avx512vnni", 32: "avxvnni"}.get(self.vector_bytes) in self.features
 
     @property
     def feature_string(self) -> str:

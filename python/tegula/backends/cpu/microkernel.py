@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tegula import ir
-from tegula.backends.cpu.code import CpuBuilder, Int, vector_type
+from tegula.backends.cpu.code import CpuBuilder, Int, vector_type, width_of
 from tegula.backends.cpu.machine import Machine
 
 
@@ -14,12 +14,15 @@ class Arithmetic(NamedTuple):
 
     total: str
     operand: str
-    """As `lowered_element` gives it. Where it is half a word, a word holds two neighbours along K."""
+    """As `lowered_element` gives it. Where it is narrower, a word holds two or four neighbours along K."""
     instruction: str
+    is_b_unsigned: bool = False
+    """The four-way instruction takes one unsigned operand and one signed."""
 
     @property
-    def pairs(self) -> bool:
-        return self.operand != self.total
+    def group(self) -> int:
+        """The operands in a word."""
+        return ir.size_of(self.total) // ir.size_of(self.operand)
 
     @property
     def flushes_denormals(self) -> bool:
@@ -27,14 +30,17 @@ class Arithmetic(NamedTuple):
 
     @property
     def word(self) -> str:
-        return "i32" if self.pairs else self.total
+        return "i32" if self.group > 1 else self.total
 
 
 EXACT_BF16_PAIRS = Arithmetic("f32", "i16", "")
 """Reads what was packed for the pairwise bf16 instruction, and keeps the denormals that it would flush."""
 
 
-def choose_arithmetic(machine: Machine, operand: str, total: str, depth: int) -> Arithmetic:
+def choose_arithmetic(machine: Machine, op: ir.DotOp) -> Arithmetic:
+    operand, total, depth = ir.element_of(op.a), ir.element_of(op.result), ir.shape_of(op.a)[-1]
+    if (operand, total, depth % 4) == ("i8", "i32", 0) and machine.has_vnni:
+        return Arithmetic("i32", "i8", f"llvm.x86.avx512.vpdpbusd.{8 * machine.vector_bytes}", op.b_unsigned)
     if depth % 2 == 0 and machine.is_x86:
         if operand == "bf16" and machine.vector_bytes == 64 and "avx512bf16" in machine.features:
             return Arithmetic("f32", "i16", "llvm.x86.avx512bf16.dpbf16ps.512")
@@ -62,7 +68,7 @@ def most_columns(machine: Machine, arithmetic: Arithmetic) -> int:
 def most_rows(machine: Machine, arithmetic: Arithmetic, columns: int) -> int:
     """As many as leave registers for a row of B, one element of A and a product."""
     vectors = -(-columns * ir.size_of(arithmetic.total) // machine.vector_bytes)
-    fused = machine.has_fma and ir.is_float(arithmetic.total)
+    fused = (machine.has_fma and ir.is_float(arithmetic.total)) or arithmetic.group == 4
     return min(8, (machine.vector_registers - vectors - (1 if fused else 2)) // vectors)
 
 
@@ -109,7 +115,7 @@ def _multiply(
         for start in starts
     ]
     # The accumulator may hold denormals, so it stays out of an instruction that would flush them.
-    adds_last = arithmetic.pairs and arithmetic.total == "f32" and not shape.starts_at_zero
+    adds_last = arithmetic.group > 1 and arithmetic.total == "f32" and not shape.starts_at_zero
     if shape.starts_at_zero or adds_last:
         initial = [code.constant(0, vector_type(arithmetic.total, lanes))] * len(cells)
     else:
@@ -156,10 +162,22 @@ def _multiply(
         code.store(pointer, total, mask)
 
 
+def four_products(
+    code: CpuBuilder, instruction: str, total: ir.Value, unsigned: ir.Value, signed: ir.Value
+) -> ir.Value:
+    """Adds the products of each word's four bytes to `total`. It wraps, and never saturates."""
+    operands = [code.bitcast(x, vector_type("i8", 4 * width_of(total))) for x in (unsigned, signed)]
+    return code.intrinsic(instruction, [total, *operands], vector_type("i32", width_of(total)))
+
+
 def accumulate(
     code: CpuBuilder, arithmetic: Arithmetic, total: ir.Value, a: ir.Value, b: ir.Value, lanes: int
 ) -> ir.Value:
-    if arithmetic.pairs:
+    if arithmetic.group == 4:
+        return four_products(
+            code, arithmetic.instruction, total, *((b, a) if arithmetic.is_b_unsigned else (a, b))
+        )
+    if arithmetic.group == 2:
         halves = vector_type("bf16" if arithmetic.total == "f32" else "i16", 2 * lanes)
         operands, result = [code.bitcast(x, halves) for x in (a, b)], vector_type(arithmetic.total, lanes)
         if arithmetic.total == "f32":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tegula import ir
 from tegula.backends.cpu.access import active_lanes
 from tegula.backends.cpu.code import POINTER, Int, width_of
+from tegula.backends.cpu.interior import Interior
 from tegula.backends.cpu.kernel_state import KernelState, last_axis
 from tegula.backends.cpu.lanes import Index, Varying
 from tegula.backends.cpu.nests import Nest, in_versions
@@ -47,7 +48,9 @@ def lower_assert(kernel: KernelState, op: ir.AssertOp) -> None:
             operands = [code.integer(word), code.pointer(8 * position, kernel.fault)]
             code.create("llvm.store", operands, attributes={EXIT_MARK: position == 0 or None})
 
-    in_versions(kernel, list(op.operands), build)
+    # Most checks are of indices, whose bounds follow from a few scalars.
+    is_proved = Interior(kernel, []).proves(op.condition)
+    code.choose(is_proved, tuple, lambda: in_versions(kernel, list(op.operands), build))
 
 
 def lower_print(kernel: KernelState, op: ir.PrintOp) -> None:

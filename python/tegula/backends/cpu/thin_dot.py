@@ -20,6 +20,7 @@ from tegula.backends.cpu.nests import Nest, in_versions, vector_width
 from tegula.backends.cpu.scratch import Held
 
 _CHAINS = 4  # For each row, which hides the latency of a multiply-add.
+_PADDED_ROWS = 16
 
 
 def _lanes(kernel: KernelState, op: ir.DotOp) -> int:
@@ -32,14 +33,22 @@ def _runs_along_k(kernel: KernelState, op: ir.DotOp) -> bool:
 
 def is_thin(kernel: KernelState, op: ir.DotOp) -> bool:
     """Whether the chains of all its rows fit in half of the registers."""
-    height, depth = ir.shape_of(op.a)[-2:]
-    fits = 2 * height * _CHAINS <= kernel.code.machine.vector_registers
-    return fits and (depth % _lanes(kernel, op) == 0 or not _runs_along_k(kernel, op))
+    fits = 2 * ir.shape_of(op.a)[-2] * _CHAINS <= kernel.code.machine.vector_registers
+    return fits and _has_whole_vectors(kernel, op)
+
+
+def may_have_one_row(kernel: KernelState, op: ir.DotOp) -> bool:
+    """Whether it is as low as the tiles to which a GPU's kernel pads a single row."""
+    return ir.shape_of(op.a)[-2] <= _PADDED_ROWS and _has_whole_vectors(kernel, op)
+
+
+def _has_whole_vectors(kernel: KernelState, op: ir.DotOp) -> bool:
+    return ir.shape_of(op.a)[-1] % _lanes(kernel, op) == 0 or not _runs_along_k(kernel, op)
 
 
 @dataclass
 class ThinDot:
-    """Adds the product to `result`. A lies at `rows`, contiguous along K and of the result's type."""
+    """Adds to `height` rows of `result`. A lies at `rows`, contiguous along K and of the result's type."""
 
     kernel: KernelState
     op: ir.DotOp
@@ -47,11 +56,12 @@ class ThinDot:
     strides: list[Int]
     convert: Conversion | None
     result: Held
+    height: int
 
     def __post_init__(self) -> None:
         self._code, self._total = self.kernel.code, ir.element_of(self.op.result)
         *self._batches, self._depth, self._width = ir.shape_of(self.op.b)
-        self._height, self._lanes = ir.shape_of(self.op.a)[-2], _lanes(self.kernel, self.op)
+        self._lanes = _lanes(self.kernel, self.op)
         self._k_axis, self._n_axis = len(self._batches), len(self._batches) + 1
         self._live_depth = live_depth(self.kernel, self.op)
         self._live_columns = live_result(self.kernel, self.op)[-1]
@@ -72,7 +82,7 @@ class ThinDot:
         right = [nest.dense(self.op.b, index) for index in at]
         right = list(map(self.convert, right)) if self.convert else right
         remaining, updated = iter(totals), []
-        for row in range(self._height):
+        for row in range(self.height):
             offset: Int = 0
             for position, stride in zip((*at[0].coordinates[:-2], row, k), self.strides, strict=True):
                 offset = code.add(offset, code.mul(position, stride))
@@ -96,7 +106,7 @@ class ThinDot:
         steps = -(-self._width // span) * self._depth
 
         def columns(at: list[Index]) -> None:
-            cells = [index.moved(k_axis, row) for row in range(self._height) for index in at]
+            cells = [index.moved(k_axis, row) for row in range(self.height) for index in at]
             done = code.mul(code.div(at[0].coordinates[-1], span), self._depth)
 
             def step(k: Int, totals: list[ir.Value]) -> list[ir.Value]:
@@ -122,9 +132,9 @@ class ThinDot:
                     nest, [nest.vector(x, k_axis, k, lanes, lanes) for x in tops], k, lanes, totals
                 )
 
-            zeros = [code.constant(0, vector_type(self._total, lanes))] * (self._height * count)
+            zeros = [code.constant(0, vector_type(self._total, lanes))] * (self.height * count)
             totals = nest.loop(0, self._live_depth, lanes, step, zeros)
-            for row in range(self._height):
+            for row in range(self.height):
                 cell = nest.vector(matrix.moved(k_axis, row), n_axis, first, count, count)
                 sums = self._sum_lanes(totals[row * count : (row + 1) * count])
                 self.kernel.scratch.write(

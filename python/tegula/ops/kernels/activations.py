@@ -15,6 +15,7 @@ from tegula.runtime import jit
 
 ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")
 
+_CPU_BLOCK, _GPU_BLOCK = 4096, 2048
 _SQRT_HALF = math.sqrt(0.5)
 _NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
 # The tanh form of GELU is x * sigmoid(_LINEAR * x + _CUBIC * x**3), since 1 + tanh(u) = 2 * sigmoid(2u).
@@ -98,13 +99,20 @@ def _lay_out(bias: Array, *operands: Array) -> tuple[tuple[int], int, list[Array
         each is None or step == width for each, step in zip(matrices, steps, strict=True)
     ):
         height, width = 1, height * width
-    tile = row_tile(matrices[0], width, cpu_limit=4096, gpu_limit=2048)
+    tile = row_tile(matrices[0], width, _CPU_BLOCK, _GPU_BLOCK)
     return (height * tl.cdiv(width, tile["BLOCK"]),), width, matrices, steps, tile
 
 
 def _forward(kind: str, x: Array, bias: Array = None, up: Array = None) -> Array:
     out = empty(x)
-    if has_values(out):
+    if not has_values(out):
+        return out
+    if bias is None and arrays.is_contiguous(x) and (up is None or arrays.is_contiguous(up)):
+        # The common case needs no views, each of which takes as long as a small launch.
+        count = math.prod(x.shape)
+        tile = row_tile(x, count, _CPU_BLOCK, _GPU_BLOCK)
+        activation_kernel[(-(-count // tile["BLOCK"]),)](x, None, up, out, count, 0, 0, kind, **tile)
+    else:
         grid, width, (x, up), steps, tile = _lay_out(bias, x, up)
         activation_kernel[grid](x, contiguous(bias), up, out, width, *steps, kind, **tile)
     return out
