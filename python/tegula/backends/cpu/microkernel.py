@@ -8,6 +8,9 @@ from tegula import ir
 from tegula.backends.cpu.code import CpuBuilder, Int, vector_type, width_of
 from tegula.backends.cpu.machine import Machine
 
+_SMALL_BLOCK = 12
+"""In vectors. With no more, a loop's own instructions and the wait for the accumulator show."""
+
 
 class Arithmetic(NamedTuple):
     """How operands are held and multiplied. A *word* is as wide as the accumulator's element."""
@@ -120,6 +123,10 @@ def _multiply(
         initial = [code.constant(0, vector_type(arithmetic.total, lanes))] * len(cells)
     else:
         initial = [code.load(pointer, arithmetic.total, lanes, mask) for pointer, mask in cells]
+    unrolled = 4 if len(cells) <= _SMALL_BLOCK else 1
+    if unrolled > 1 and not shape.starts_at_zero:
+        for row in range(shape.rows):  # Of the block that comes next.
+            code.prefetch(code.pointer(row * shape.accumulator_bytes + shape.columns * size, c), 3)
     rows = [code.pointer(code.mul(a_stride, row), a) for row in range(shape.rows)]
 
     def step(k: Int, totals: list[ir.Value]) -> list[ir.Value]:
@@ -155,7 +162,14 @@ def _multiply(
     if arithmetic == EXACT_BF16_PAIRS:
         totals = code.repeat(0, code.mul(depth, 2), 1, half_step, initial)
     else:
-        totals = code.repeat(0, depth, 1, step, initial)
+
+        def steps(first: Int, totals: list[ir.Value]) -> list[ir.Value]:
+            for at in range(unrolled):
+                totals = step(code.add(first, at), totals)
+            return totals
+
+        whole = code.sub(depth, code.rem(depth, unrolled)) if unrolled > 1 else 0
+        totals = code.repeat(whole, depth, 1, step, code.repeat(0, whole, unrolled, steps, initial))
     for (pointer, mask), total in zip(cells, totals, strict=True):
         if adds_last:
             total = code.op(ir.AddFOp, code.load(pointer, "f32", lanes, mask), total)
