@@ -83,3 +83,23 @@ def test_dropout_follows_the_global_seed(device):
 
     (first, second), (again, _) = draws(), draws()
     assert torch.equal(first, again) and not torch.equal(first, second)
+
+
+def test_repeated_calls_follow_each_layout(device):
+    rows = torch.randn(3, 6, 40, device=device)
+    for pick in [lambda x: x, lambda x: x[:, :20], lambda x: x[:, ::2], lambda x: x[:3]] * 2:
+        gate, up, bias = pick(rows[0].normal_()), pick(rows[1]), pick(rows[2])[0]
+        torch.testing.assert_close(ops.swiglu(gate, up), torch.nn.functional.silu(gate) * up)
+        for form in "none", "tanh":
+            expected = torch.nn.functional.gelu(gate + bias, approximate=form)
+            torch.testing.assert_close(ops.gelu(gate, bias, form), expected)
+
+
+def test_whatever_observes_operators_sees_a_call_without_gradients():
+    x = torch.randn(2, 8)
+    with Calls() as calls:
+        ops.swiglu(x, x)
+    assert torch.ops.tegula.swiglu.default in calls.seen
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        ops.swiglu(x, x)
+    assert "tegula::swiglu" in {event.name for event in profile.events()}

@@ -70,10 +70,6 @@ def contiguous(array: Array) -> Array:
     return np.asarray(array, order="C") if isinstance(array, np.ndarray) else array.contiguous()
 
 
-def is_contiguous(array: Array) -> bool:
-    return bool(array.flags.c_contiguous if isinstance(array, np.ndarray) else array.is_contiguous())
-
-
 def with_dense_rows(array: Array) -> Array:
     """The array, or a copy if its last axis has gaps."""
     return array if strides(array)[-1] == 1 else contiguous(array)

@@ -35,6 +35,8 @@ class Op:
     same_gradient: Mapping[str, str] = field(default_factory=dict)
     """Inputs whose gradient is that of another."""
     autocast: bool = False
+    prepare: Callable[..., Callable[..., tuple[Array, ...]] | None] | None = None
+    """Given tensors that `forward` has taken, a quicker one for all that are laid out like them, or None."""
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:

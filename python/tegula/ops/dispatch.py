@@ -48,7 +48,7 @@ def apply(op: Op, arrays: dict[str, Array], *options: Any) -> tuple[Array, ...]:
         import tegula.ops.pytorch
 
         if tegula.ops.pytorch.goes_unobserved(op, arrays):
-            return op.forward(*inputs)
+            return tegula.ops.pytorch.call_directly(op, inputs)
     if not is_numpy(op.name, **arrays):
         return tuple(tegula.ops.pytorch.OPERATORS[op.name](*inputs))
     outputs = op.forward(*inputs)

@@ -8,6 +8,7 @@ from typing import Any, Optional
 
 import torch
 
+from tegula import settings
 from tegula.frameworks.torch import custom_op
 from tegula.ops.definition import OPTIONAL, Op
 from tegula.ops.functional import DEFINITIONS
@@ -88,3 +89,21 @@ def goes_unobserved(op: Op, arrays: dict[str, Any]) -> bool:
         or torch.autograd.forward_ad._current_level >= 0
         or (op.autocast and state._is_any_autocast_enabled())
     )
+
+
+_MOST_PREPARED = 1024
+_prepared: dict[tuple[Any, ...], Callable[..., tuple[Any, ...]]] = {}
+
+
+def call_directly(op: Op, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """On one short row, checking and laying out the arguments would take longer than the launch."""
+    if op.prepare is None:
+        return op.forward(*inputs)
+    layouts = [(x.shape, x.stride(), x.dtype, x.device) if type(x) in _PLAIN else repr(x) for x in inputs]
+    if forward := _prepared.get(key := (op.name, settings.target, *layouts)):
+        return forward(*inputs)
+    outputs = op.forward(*inputs)
+    if len(_prepared) >= _MOST_PREPARED:
+        _prepared.clear()
+    _prepared[key] = op.prepare(*inputs) or op.forward
+    return outputs

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import tegula.language as tl
@@ -15,7 +18,6 @@ from tegula.runtime import jit
 
 ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "silu")
 
-_CPU_BLOCK, _GPU_BLOCK = 4096, 2048
 _SQRT_HALF = math.sqrt(0.5)
 _NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
 # The tanh form of GELU is x * sigmoid(_LINEAR * x + _CUBIC * x**3), since 1 + tanh(u) = 2 * sigmoid(2u).
@@ -99,23 +101,35 @@ def _lay_out(bias: Array, *operands: Array) -> tuple[tuple[int], int, list[Array
         each is None or step == width for each, step in zip(matrices, steps, strict=True)
     ):
         height, width = 1, height * width
-    tile = row_tile(matrices[0], width, _CPU_BLOCK, _GPU_BLOCK)
+    tile = row_tile(matrices[0], width, cpu_limit=4096, gpu_limit=2048)
     return (height * tl.cdiv(width, tile["BLOCK"]),), width, matrices, steps, tile
 
 
 def _forward(kind: str, x: Array, bias: Array = None, up: Array = None) -> Array:
     out = empty(x)
-    if not has_values(out):
-        return out
-    if bias is None and arrays.is_contiguous(x) and (up is None or arrays.is_contiguous(up)):
-        # The common case needs no views, each of which takes as long as a small launch.
-        count = math.prod(x.shape)
-        tile = row_tile(x, count, _CPU_BLOCK, _GPU_BLOCK)
-        activation_kernel[(-(-count // tile["BLOCK"]),)](x, None, up, out, count, 0, 0, kind, **tile)
-    else:
+    if has_values(out):
         grid, width, (x, up), steps, tile = _lay_out(bias, x, up)
         activation_kernel[grid](x, contiguous(bias), up, out, width, *steps, kind, **tile)
     return out
+
+
+def _prepare(kind: str, x: Array, bias: Array = None, up: Array = None) -> Callable[..., tuple[Array]] | None:
+    """For contiguous tensors, which the kernel can take as they are."""
+    if not has_values(x) or not all(each is None or each.is_contiguous() for each in (x, bias, up)):
+        return None
+    grid, width, _, steps, tile = _lay_out(bias, x, up)
+    launch = functools.partial(activation_kernel[grid], **tile)
+    empty_like, rest = sys.modules["torch"].empty_like, (width, *steps, kind)
+
+    def with_up(x: Array, up: Array) -> tuple[Array]:
+        launch(x, None, up, out := empty_like(x), *rest)
+        return (out,)
+
+    def with_bias(x: Array, bias: Array, _: str) -> tuple[Array]:
+        launch(x, bias, None, out := empty_like(x), *rest)
+        return (out,)
+
+    return with_bias if up is None else with_up
 
 
 def activation_backward(
@@ -157,5 +171,17 @@ def swiglu_backward(grad_out: Array, gate: Array, up: Array) -> tuple[Array, Arr
     return activation_backward("silu", grad_out, gate, up=up)
 
 
-GELU = Op("gelu", gelu_forward, gelu_backward, differentiable=("x", "bias"))
-SWIGLU = Op("swiglu", swiglu_forward, swiglu_backward, differentiable=("gate", "up"))
+GELU = Op(
+    "gelu",
+    gelu_forward,
+    gelu_backward,
+    differentiable=("x", "bias"),
+    prepare=lambda x, bias, approximate: _prepare(_gelu_kind(approximate), x, bias),
+)
+SWIGLU = Op(
+    "swiglu",
+    swiglu_forward,
+    swiglu_backward,
+    differentiable=("gate", "up"),
+    prepare=lambda gate, up: _prepare("silu", gate, up=up),
+)
