@@ -46,6 +46,13 @@ def test_pointer_loads_for_any_number_of_steps(arch, rng, depth):
     assert roles(kernel) >= 2
 
 
+def test_rings_that_would_not_fit_have_a_slot_fewer(arch, rng):
+    a, b, out = small(rng, 64, 384), small(rng, 384, 128), np.zeros((64, 128), np.float32)
+    kernel = matmul.matmul(a, b, out, (64, 128, 128), specialize_warps=True)
+    np.testing.assert_array_equal(out, matmul.reference(a, b))
+    assert kernel.metadata.shared // (48 << 10) == (2 if arch == "sm_120" else 3)
+
+
 def test_tensor_maps_that_are_built_again_for_each_group(arch, rng):
     ends = np.array([70, 70, 75, 270], np.int32)
     a, b, out = small(rng, 270, 96), small(rng, 4, 80, 96), np.zeros((270, 80), np.float16)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tegula import ir
 from tegula.backends.gpu.configuration import chip_of, num_stages_of
-from tegula.backends.gpu.layouts.encoding import columns_of, is_tmem
+from tegula.backends.gpu.layouts.encoding import bytes_of, columns_of, is_tmem
 from tegula.backends.gpu.passes.pipelining.schedule import is_innermost
 from tegula.backends.gpu.passes.rewriting import accesses_to, holder_in, trips_of
 from tegula.backends.gpu.passes.specialization.roles import Role, holds_dot, loops_around, role_of
@@ -97,6 +97,15 @@ def _double_results(kernel: ir.FuncOp, every: list[Shared]) -> None:
             shared.slots -= not fits()
 
 
+def _fit_rings(kernel: ir.FuncOp, loaded: list[Shared]) -> None:
+    """An ordinary pipeline may have a slot fewer, and what fits there must fit here."""
+    needs = Counter[ir.Block]()
+    for shared in loaded:
+        needs[shared.block] += shared.slots * sum(bytes_of(alloc.result) for alloc in shared.allocs)
+    for shared in loaded:
+        shared.slots -= shared.slots > 1 and needs[shared.block] >= chip_of(kernel).shared_bytes
+
+
 def _each_buffer(kernel: ir.FuncOp) -> Iterator[Shared]:
     times = {op: time for time, op in enumerate(ir.walk(kernel))}
     for alloc in ir.find(kernel, ir.AllocOp):
@@ -116,5 +125,6 @@ def find_shared(kernel: ir.FuncOp) -> list[Shared]:
                 first.accesses += shared.accesses
                 continue
         found.append(shared)
+    _fit_rings(kernel, list(loaded.values()))
     _double_results(kernel, found)
     return found
