@@ -5,7 +5,7 @@ import pytest
 
 import tegula
 import tegula.language as tl
-from examples import descriptor_attention, matmul, persistent_matmul
+from examples import descriptor_attention, matmul, persistent_matmul, scaled_matmul
 from tegula import sim
 
 
@@ -206,6 +206,14 @@ def test_two_blocks_read_a_shared_operand_once(arch, rng, kernel, specialize):
         return sum(counts.global_sectors for counts in lines if not counts.instructions.get("global_store"))
 
     assert (a.nbytes + b.nbytes) // 32 == sectors_read(2) <= 0.76 * sectors_read(1)
+
+
+def test_a_barrier_between_two_copies_stays_one_instruction(hopper, rng):
+    """Only the first warp starts each copy, so LLVM would like to give it a barrier of its own."""
+    a, b = (scaled_matmul.quantise(small(rng, 256, 512, dtype=np.float32), "nvfp4") for _ in range(2))
+    out = np.zeros((256, 256), np.float16)
+    scaled_matmul.matmul(a, b, out, 1, (256, 256, 128), specialize=False, num_ctas=2, num_warps=8)
+    np.testing.assert_allclose(out, scaled_matmul.reference(a, b), rtol=2e-3, atol=1e-2)
 
 
 def test_pointer_loads(arch, rng):

@@ -18,12 +18,6 @@ _TURN_BARRIER = 14
 """The last two of a block's 16 barriers pass the turn between two groups."""
 _FEWEST_REGISTERS = 24
 _SHARED_FENCE = "fence.proxy.async.shared::cta;"
-_CLUSTER_ARRIVALS = {
-    "all": "barrier.cluster.arrive.release.aligned;",
-    "shared": "bar.sync 0;\n\tfence.release.sync_restrict::shared::cta.cluster;\n\t"
-    "barrier.cluster.arrive.relaxed.aligned;",
-}
-"""A full release waits for the whole GPU. Without one, the block's own barrier orders global memory in it."""
 
 
 def _check(kernel: GpuKernel, op: ir.PartitionOp) -> None:
@@ -121,7 +115,14 @@ def _barrier(kernel: GpuKernel, op: ir.SyncOp | ir.BarrierOp) -> None:
 def _cluster_barrier(kernel: GpuKernel, reach: str) -> None:
     if kernel.partition.number:
         raise CompilationError("a partition's barrier across a cluster needs the pass synchronize-blocks")
-    kernel.code.assembly(f"{_CLUSTER_ARRIVALS[reach]}\n\tbarrier.cluster.wait.aligned;", [])
+    # Not in assembly, which LLVM may copy into both sides of a branch.
+    code, arrival, aligned = kernel.code, "nvvm.cluster.arrive", (("aligned", "unit"),)
+    if reach == "shared":  # A full release waits for the whole GPU.
+        code.effect("nvvm.barrier0", None)  # It orders global memory within the block.
+        code.assembly("fence.release.sync_restrict::shared::cta.cluster;", [])
+        arrival += ".relaxed"
+    code.effect(arrival, None, attributes=aligned)
+    code.effect("nvvm.cluster.wait", None, attributes=aligned)
 
 
 def _order_launches(kernel: GpuKernel, op: ir.LaunchOrder) -> None:
