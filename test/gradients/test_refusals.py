@@ -16,6 +16,11 @@ REFUSED = [
         "tl.store(out + i, (a.to(tl.int32, bitcast=True) & -256).to(tl.float32, bitcast=True))",
         "bits of a float",
     ),
+    (
+        "while tl.load(table) == 0: tl.store(table + i, a.to(tl.int32, bitcast=True))\n"
+        "tl.store(out + i, tl.load(table + i).to(tl.int32).to(tl.float32, bitcast=True))",
+        "bits of a float",
+    ),
     ("tl.atomic_max(out + i, a)", "only tl.atomic_add has a gradient"),
     ("tl.store(out + tl.atomic_add(table, 8) + i, a)", "may differ from one launch to the next"),
     ("tl.store(out + i, tl.atomic_add(x + 8 + i, a))", "result of an atomic|may wait"),
@@ -38,8 +43,8 @@ def test_an_error_at_the_line(line, message):
     kernel = kernel_of("x, table, out", START + line)
     x, out, dx, dout = (np.ones(16, np.float32) for _ in range(4))
     with on_target("sim:sm_90"), pytest.raises(tegula.CompilationError, match=message) as error:
-        tegula.grad(kernel)[(1,)](x, np.zeros(1, np.int64), out, grads={"x": dx, "out": dout})
-    assert line.splitlines()[0] in str(error.value) and (dx == 1).all()
+        tegula.grad(kernel)[(1,)](x, np.zeros(8, np.int64), out, grads={"x": dx, "out": dout})
+    assert any(each in str(error.value) for each in line.splitlines()) and (dx == 1).all()
 
 
 def test_bad_arguments():

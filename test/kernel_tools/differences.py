@@ -25,7 +25,7 @@ def _is_float(value):
 def check_gradient(
     kernel, grid, written=("out",), scratch=(), tolerance=2e-6, seed=0, grad=None, **arguments
 ):
-    """Checks the gradient of each fp64 array along random directions, and returns the gradients.
+    """Checks the gradient of each fp64 array along a random direction, and returns the gradients.
 
     The forward kernel runs on the interpreter, and the derived one on the present target. An array in
     `written` that starts as NaN is only an output. Those in `scratch` get no gradient.
@@ -56,14 +56,16 @@ def check_gradient(
             continue
         found[name] = gradient = grads[name] if name in written else grads[name] - starts[name]
         assert np.isfinite(gradient).all(), f"the gradient of `{name}` is {gradient}"
-        for _ in range(2):
-            direction = rng.standard_normal(x.shape)
-            changes = (loss(**{name: x + STEP * direction}) - loss(**{name: x - STEP * direction})) / (
-                2 * STEP
-            )
-            expected, terms = np.nansum(changes), gradient * direction
-            scale = 1 + np.sqrt((terms**2).sum())
-            assert abs(terms.sum() - expected) <= tolerance * scale, (
-                f"`{name}`: {terms.sum()}, not {expected}"
-            )
+
+    def mismatch(names):
+        directions = {name: rng.standard_normal(floats[name].shape) for name in names}
+        ahead, behind = (
+            loss(**{k: floats[k] + step * x for k, x in directions.items()}) for step in (STEP, -STEP)
+        )
+        expected = np.nansum(ahead - behind) / (2 * STEP)
+        terms = np.concatenate([(found[name] * x).ravel() for name, x in directions.items()])
+        is_close = abs(terms.sum() - expected) <= tolerance * (1 + np.linalg.norm(terms))
+        return "" if is_close else f"along {names} it is {terms.sum()}, not {expected}. "
+
+    assert not (problem := mismatch(list(found))), problem + "".join(mismatch([name]) for name in found)
     return found

@@ -54,6 +54,10 @@ def traced_forward(
         tracing.active.reset(token)
 
 
+def _depth_of(op: ir.Operation) -> int:
+    return len(list(op.ancestors()))
+
+
 def _normalise(module: ir.Module) -> int:
     kernel = ir.kernel_of(module)
     flatten_combiners(module)
@@ -66,12 +70,10 @@ def _normalise(module: ir.Module) -> int:
     expand_with(module, dict.fromkeys(ir.find(kernel, ir.DotScaledOp), scaled_dots.as_plain_dot))
     simplify(module)
     # Inner loops first: once solved, each is one more move for the loop around it.
-    loops = ir.find(kernel, ir.ForOp)
-    depths = {loop: len(list(loop.ancestors())) for loop in loops}
-    for depth in sorted(set(depths.values()), reverse=True):
-        hoist_invariants(module)
-        for loop in loops:
-            if depths[loop] == depth:
+    for depth in sorted(set(map(_depth_of, ir.find(kernel, ir.ForOp))), reverse=True):
+        hoist_invariants(module)  # It may erase loops, or move them outwards.
+        for loop in ir.find(kernel, ir.ForOp):
+            if _depth_of(loop) == depth:
                 solve_counters(loop)
     simplify(module)
     separate_pointers(kernel)

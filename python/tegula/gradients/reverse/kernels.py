@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from tegula import ir
@@ -17,7 +17,7 @@ from tegula.gradients.reverse.combiners import expand_combiners
 from tegula.gradients.reverse.forward import Forward, traced_forward
 from tegula.gradients.reverse.loops import INERT, NUMBER, count_first, remove_marks, resized
 from tegula.gradients.reverse.pruning import prune
-from tegula.gradients.reverse.replay import replay
+from tegula.gradients.reverse.replay import integers_read_back, replay
 from tegula.gradients.reverse.shifts import cheapen, idle_maxima
 from tegula.gradients.reverse.survey import survey
 from tegula.gradients.reverse.sweep import Sweep
@@ -95,15 +95,20 @@ def _reverse(
 
     passed, replayed = set(arguments.values()), {arguments[name] for name in strategy.replayed}
     refusals.check_accesses(source, passed, arrays, replayed)
+
+    def find_active(constant: Container[ir.Value] = ()) -> set[ir.Value]:
+        return active_values(source, passed, arrays, integers_read_back(source, replayed), constant)
+
     with builder.at(ir.terminator_of(derived.blocks[0])):
-        read_back = replay(builder, source, replayed, strategy.unbounded, tapes) if replayed else []
+        if replayed:
+            replay(builder, source, replayed, strategy.unbounded, tapes)
         while loop := next((op for op in live_operations(source) if isinstance(op, ir.WhileOp)), None):
             count_first(loop)
-        active = active_values(source, passed, arrays, read_back)
+        active = find_active()
         if expand_combiners(source, active):
-            active = active_values(source, passed, arrays, read_back)
+            active = find_active()
         if idle := idle_maxima(source, active, arrays):
-            active = active_values(source, passed, arrays, read_back, idle)
+            active = find_active(idle)
             cheapen([] if tracer.target.is_gpu else list(idle))
         for array in arrays.values():
             array.start_program()

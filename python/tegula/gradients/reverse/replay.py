@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Container
 
 from tegula import ir
+from tegula.gradients.reverse.activity import is_float
 from tegula.gradients.reverse.loops import clone_block, number_of, remove_marks, resized, trip_in
 from tegula.gradients.reverse.pointers import chain_of
 from tegula.gradients.reverse.tapes import READS, WRITES, Tapes
@@ -39,8 +40,8 @@ def replay(
     replayed: Container[ir.Value],
     unbounded: Container[int],
     tapes: Tapes,
-) -> list[tuple[ir.Value, ir.Value]]:
-    """Emits the logging run. Returns each (stored integer, integer that is read back)."""
+) -> None:
+    """Emits the logging run."""
     accesses = [op for op in ir.find(source, ir.PointerAccess) if chain_of(op.pointer).root in replayed]
     logs = []
     for op in accesses:
@@ -61,14 +62,17 @@ def replay(
     remove_marks(source, READS, WRITES)
     for check in ir.find(source, ir.AssertOp):
         check.erase()
-    integers = []
     for op, after, tape, trips, uses in logs:
         logged = tape.read(after, trips)
-        if ir.is_float(ir.element_of(logged)):
+        if is_float(logged):
             (logged,) = redirect(after, [logged], [op.result], UNCHANGED)
-        else:
-            integers.append(logged)
         for use in uses:
             use.replace(logged)
-    stored = [list(op.operands)[1] for op in accesses if op.writes]
-    return [(value, to) for value in stored if not ir.is_float(ir.element_of(value)) for to in integers]
+
+
+def integers_read_back(source: ir.IfOp, replayed: Container[ir.Value]) -> list[tuple[ir.Value, ir.Value]]:
+    """Each (stored, logged) pair, since an integer may carry the bits of a float."""
+    accesses = ir.find(source, ir.PointerAccess) if replayed else []
+    stored = [list(op.operands)[1] for op in accesses if op.writes and chain_of(op.pointer).root in replayed]
+    logged = [op.result for op in accesses if READS in op.attributes]
+    return [(a, b) for a in stored for b in logged if not is_float(a) and not is_float(b)]
