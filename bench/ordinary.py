@@ -112,7 +112,7 @@ def transpose():
             kernels.transpose_kernel[cdiv(n, tile[0]), cdiv(n, tile[1])](x, out, n, n, *tile)
             return out
 
-        tiles = [(32, 32), (64, 64), (128, 128), (32, 128)]
+        tiles = [(32, 32), (64, 64), (128, 64), (128, 128)]
         return Case(f"transpose {n}x{n}", launch, tiles, "a plain copy", lambda: copy.copy_(x), lambda: x.T)
 
     yield from map(one, (4096, 3000))

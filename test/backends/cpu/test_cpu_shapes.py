@@ -56,7 +56,7 @@ def test_transposes_in_the_interior_and_at_the_edges(level, rng, dtype):
     np.testing.assert_array_equal(out, x.T)
 
 
-@pytest.mark.parametrize("offset", [0, 4, 8])
+@pytest.mark.parametrize("offset", [0, 1, 4])
 def test_streamed_short_rows_are_right_at_any_alignment(offset):
     rows, cols = 1000, host_caches().last // 4000
     x, memory = (

@@ -15,6 +15,7 @@ from tegula.analysis.address.strides import Step
 from tegula.backends.cpu.ahead import ScalarsAhead, Unpredictable
 from tegula.backends.cpu.interior import Interior
 from tegula.backends.cpu.kernel_state import KernelState
+from tegula.backends.cpu.line_copies import PIECE_BYTES
 from tegula.backends.cpu.moves import corner_and_strides
 from tegula.backends.cpu.nests import Nest
 from tegula.backends.cpu.plan import needs_held_source
@@ -63,8 +64,9 @@ def _unless_streamed(kernel: KernelState, op: ir.StoreOp, footprint: Footprint) 
     if streams is False:
         return footprint
     starts = [footprint.first, *(x for axis, x in enumerate(footprint.strides) if axis != footprint.inner)]
-    vector_bytes = kernel.lanes_for([op.value]) * footprint.element_bytes
-    streams = code.all_of([streams, *(code.test("eq", code.rem(x, vector_bytes), 0) for x in starts)])
+    is_copied = kernel.plan.is_held(op.value) or kernel.natural_axis(op.value) not in (None, footprint.inner)
+    unit = PIECE_BYTES if is_copied else kernel.lanes_for([op.value]) * footprint.element_bytes
+    streams = code.all_of([streams, *(code.test("eq", code.rem(x, unit), 0) for x in starts)])
     if streams is False:
         return footprint
     return footprint._replace(

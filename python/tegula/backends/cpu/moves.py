@@ -231,7 +231,7 @@ def corner_and_strides(nest: Nest, pointers: ir.Value) -> tuple[ir.Value, list[I
 
 
 def step_addresses(nest: Nest, roots: Sequence[ir.Value]) -> None:
-    """Has `nest` find regular addresses from their corner. Each offset of 32 bits would be widened by itself."""
+    """Has `nest` find regular addresses from their corner. Each 32-bit offset would be widened by itself."""
     kernel = nest.kernel
     if not nest.interior or not nest.interior.is_complete:
         return

@@ -13,6 +13,7 @@ from tegula.backends.cpu.folding import flattened
 from tegula.backends.cpu.interior import Interior
 from tegula.backends.cpu.kernel_state import KernelState, last_axis
 from tegula.backends.cpu.lanes import Index
+from tegula.backends.cpu.line_copies import copy_lines, is_copy_of_lines
 from tegula.backends.cpu.moves import fill
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.plan import ADDS
@@ -94,6 +95,10 @@ def _lower_store(kernel: KernelState, op: ir.StoreOp, may_stream: Any = True) ->
     writers = [*(writer(kernel, rider) for rider in riders), writer(kernel, op, may_stream)]
 
     def build(nest: Nest) -> None:
+        if axis is not None and not riders and is_copy_of_lines(nest, op, axis):
+            copy_lines(nest, op, axis, may_stream)
+            return
+
         def write(index: Index) -> None:
             kernel.prefetcher.in_nest(op, index)
             for each in writers:
