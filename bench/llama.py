@@ -70,8 +70,8 @@ def eager_tokens(model, prompt, count):
     """Without `generate`, whose own work for each token would count against PyTorch."""
     tokens, cache = torch.tensor([prompt]), None
     for _ in range(count):
-        result = model(tokens, past_key_values=cache, logits_to_keep=1)
-        tokens, cache = result.logits.argmax(-1), result.past_key_values
+        result = model(tokens, cache=cache, logits_to_keep=1)
+        tokens, cache = result.logits.argmax(-1), result.cache
         yield tokens
 
 

@@ -18,6 +18,10 @@ using namespace std::chrono_literals;
 
 /// Batches of programs grow up to this, so that threads finish together.
 constexpr auto kLongestBatch = 2ms;
+/// A claim costs about 1 µs: its counter comes from another core, and its data starts a new stream.
+constexpr auto kShortestBatch = 4us;
+/// A thread takes a share up to the first of these at once, and most of one up to the second.
+constexpr auto kWholeShare = 50us, kShortShare = 200us;
 constexpr auto kInterruptPeriod = 50ms;
 /// A few times what it costs to start a thread, or to wake one.
 constexpr auto kLongSpin = 200us;
@@ -48,6 +52,17 @@ void *Scratch::reserve(size_t bytes, bool mayUseHugePages) {
     madvise(memory, capacity, MADV_HUGEPAGE);
 #endif
   return memory;
+}
+
+void Job::planBatches(Clock::duration each) {
+  if (each <= 0ns)
+    return;
+  int64_t share = (unclaimed() - 1) / threads + 1;
+  firstBatch = laterBatch = std::clamp<int64_t>(kShortestBatch / each, 1, share);
+  if (share <= kWholeShare / each)
+    firstBatch = share;
+  else if (share <= kShortShare / each)
+    firstBatch = std::max(laterBatch, share * 3 / 4);
 }
 
 void Job::askAboutInterrupt() {
@@ -135,6 +150,7 @@ Worker::~Worker() {
 }
 
 int64_t Worker::runBatch(int64_t most, bool shared) {
+  int64_t fewest = !shared ? 1 : std::exchange(hasShared, true) ? job.laterBatch : job.firstBatch;
   first = job.next.load(std::memory_order_relaxed);
   do {
     if (first >= job.programs || job.isStopped())
@@ -142,7 +158,7 @@ int64_t Worker::runBatch(int64_t most, bool shared) {
     // Shared batches shrink towards the end, so that the threads finish together.
     int64_t left = job.programs - first;
     int64_t count = std::clamp<int64_t>(shared ? left / (4 * job.threads) : left, 1, most);
-    end = first + (header->may_wait ? 1 : count);
+    end = first + (header->may_wait ? 1 : std::min(left, std::max(count, fewest)));
   } while (!job.next.compare_exchange_weak(first, end, std::memory_order_relaxed));
   header->has_worked = true;
   if (runPreemptibly(&job, role == Role::Leader && job.interrupted) && failed)

@@ -44,6 +44,8 @@ public:
 
   int64_t unclaimed() const { return programs - next.load(std::memory_order_relaxed); }
   Outcome outcome() const { return state.load(); }
+  /// Before it is shared: sizes the batches for programs that take about `each`, or 0 if unknown.
+  void planBatches(Clock::duration each);
   /// On the launching thread: asks about Ctrl-C, unless it just has.
   void watch(Clock::time_point now);
   /// On the launching thread, once it has no more to run. It keeps watching.
@@ -69,6 +71,8 @@ private:
   Clock::time_point asked;
   /// Launched by a signal handler, in the middle of a program that it therefore cannot wait for.
   bool isNested = false;
+  /// The fewest programs in a thread's first shared batch, and in its others.
+  int64_t firstBatch = 1, laterBatch = 1;
 
   alignas(64) std::atomic<int64_t> next = 0;
   std::atomic<Outcome> state = Outcome::Done;
@@ -110,8 +114,8 @@ public:
   ~Worker();
 
   bool hasScratch() const { return header; }
-  /// Claims and runs the next programs, `most` at most, and returns how many. Claims are made in
-  /// order, so every program before a running one has a thread too.
+  /// Claims and runs the next programs, no more than `most` or the job's plan, and returns how
+  /// many. Claims are made in order, so every program before a running one has a thread too.
   int64_t runBatch(int64_t most, bool shared);
   /// Runs batches until none is left.
   void help();
@@ -131,6 +135,7 @@ private:
   Scratch own, *scratch = &own;
   TegulaHeader *header = nullptr;
   int64_t first = 0, end = 0;
+  bool hasShared = false;
   TegulaFault record;
   int32_t failed = 0;
   AtomicsGate *gate = nullptr;

@@ -114,6 +114,7 @@ public:
       bool isShort = perProgram > 0 && left <= kWorthSharing / 1ns / perProgram;
       if (!shared && !isShort && job.threads > 1 && left > 1) {
         shared = true;
+        job.planBatches(perProgram * 1ns);
         if (runOnOpenMPTeam(joinTeam, this, job.threads))
           return;
         shared = pooled = Pool::get().tryShare(job);
