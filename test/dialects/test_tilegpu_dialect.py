@@ -19,6 +19,11 @@ func.func @f(%wide: !wide, %tall: !tall, %line: !line, %tile: !tile, %sum: !sum,
     %b: tensor<4x2xf16>, %ints: tensor<4x2xi8>, %pointers: tensor<2x4x!tile.ptr<f16>>,
     %mask: tensor<2x4xi1>, %view: !tile.view<tensor<8x8xf16>>) {
 """
+ROWS = "%rows = arith.constant dense<0> : tensor<4xi32>\n"
+SCALED = (
+    "%0 = tilegpu.scaled_mma %tile by %tile, {b} by %sum, %sum {{warps = array<i64: 1, 1>}}"
+    " : !tile by !tile, {type} by !sum -> !sum"
+)
 LANES = "[[0], [0], [0], [0], [0]]"
 VALID = """
   %0 = tilegpu.convert %tile : !tile -> !tile
@@ -82,6 +87,11 @@ def test_assembly_round_trips():
         ("%0 = tilegpu.transpose %wide : !wide -> !wide", "one shape and element type"),
         ("%0 = tilegpu.transpose %line : !line -> !line", "at least two axes"),
         ("%0 = tilegpu.squeeze %wide : !wide -> !tall", "one shape and element type"),
+        ("%0 = tilegpu.rearrange %wide : !wide -> !line", "as many elements"),
+        ("%0 = tilegpu.read_line %wide[%i] : !wide -> !tile", "one shape and element type"),
+        (ROWS + "tilegpu.tma_store %map[%rows, %i : tensor<4xi32>], %wide : !wide", "an entry for each row"),
+        (SCALED.format(b="%b", type="tensor<4x2xf16>"), "of one type"),
+        (SCALED.format(b="%ints", type="tensor<4x2xi8>"), "expects shapes"),
         ("tilegpu.write %tall, %tile : !tall, !tile", "one shape and element type"),
         ("%0 = tilegpu.read %wide [0, 0] : !wide -> tensor<2x4xf32>", "rank and element type"),
         ("%0 = tilegpu.read %wide [0] : !wide -> !tile", "one offset for each axis"),

@@ -11,6 +11,7 @@ from examples import scaled_matmul
 from examples.scaled_matmul import Quantised
 from examples.serving import PROBLEMS
 from kernel_tools import cells, kernel_of
+from tegula.compiler import ASTSource
 
 E4M3 = ml_dtypes.float8_e4m3fn
 KINDS = {
@@ -180,3 +181,17 @@ def test_unaligned_scales_are_loaded_an_iteration_ahead(arch, rng):
     assert [part.count("tile.load") for part in kernel.asm["tilegpu"].split("scf.for")] == [2, 2]
     assert "unpipelined load" not in remarks(kernel)
     assert problem.error(problem.launch()) <= problem.tolerance
+
+
+@pytest.mark.parametrize("chip", ["sm_103", "sm_110", "sm_121"])
+def test_the_other_chips_assemble_each_kind(chip):
+    body = """
+        x, s = tl.load(cells(a, (128, 64))), tl.load(cells(a, (128, 4)))
+        fine = tl.load(cells(a, (128, 8))).to(tl.float8e4nv, bitcast=True)
+        total = tl.dot_scaled(x, s, "e2m1", x.T, s, "e2m1")
+        total = tl.dot_scaled(x, fine, "e2m1", x.T, fine, "e2m1", total)
+        tl.store(cells(out, (128, 128)), tl.dot_scaled(x, None, "e4m3", x.T, None, "e5m2", total))
+    """
+    source = ASTSource(kernel_of("a, out", body, cells=cells), {"a": "*u8", "out": "*fp32"})
+    kernel = tegula.compile(source, f"cuda:{chip}", {"num_warps": 8})
+    assert kinds(kernel) == set(KINDS.values()) and kernel.asm["cubin"]
