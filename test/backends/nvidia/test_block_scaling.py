@@ -96,6 +96,18 @@ def test_two_blocks_share_a_scaled_dot(arch, rng, name, swizzle, specialize):
     assert ("mma.cta_group::2" in kernel.asm["ptx"]) == (arch == "sm_100")
 
 
+@pytest.mark.parametrize("arch", ["sm_90"], indirect=True)
+def test_a_clusters_barrier_between_two_copies_stays_one(arch, rng):
+    """One warp branches to start each copy, and LLVM would join the two branches round the barrier."""
+    a, b, out = (
+        matrix(rng, "nvfp4", 256, 512),
+        matrix(rng, "nvfp4", 128, 512),
+        np.zeros((256, 128), np.float32),
+    )
+    scaled_matmul.matmul(a, b, out, 1, (256, 128, 128), specialize=False, num_ctas=2, num_warps=8)
+    np.testing.assert_array_equal(out, scaled_matmul.reference(a, b))
+
+
 def one_dot(a, b, text, **names):
     """`b` has K last. The text may use any of the arrays."""
     arrays = {"a": a.values, "sa": a.scales, "b": b.values, "sb": b.scales} | names
