@@ -58,7 +58,7 @@ def within_warp(rows: RegisterLayout, lanes: list[int], work: Work) -> RegisterL
     spread = scattered(rows, lanes)
     swaps = len(rows.registers) - len(spread.registers)
     halvings = (rows.register_mask & ~spread.register_mask).bit_count()
-    cost = swaps * ((_SHUFFLE_COST + 2) * work.words + work.operations)
+    cost: float = swaps * ((_SHUFFLE_COST + 2) * work.words + work.operations)
     cost += work.across_lanes(spread, len(lanes) - halvings)
     return spread if work.pays_to_gather(rows, cost, work.across_lanes(rows, len(lanes))) else rows
 

@@ -67,8 +67,8 @@ def _updates(loop: ir.ForOp, position: int, kind: type[ir.Binary]) -> list[_Upda
             return None
         (step, at), select = steps[0], None
         if len(uses) == 2:
-            select = next(user for user, _ in uses if user != step)
-            if not isinstance(select, ir.SelectOp) or select.operands[2] != total:
+            select = next((user for user, _ in uses if isinstance(user, ir.SelectOp)), None)
+            if select is None or select.if_false != total:
                 return None
             if ir.uses_of(step.result) != [ir.Use(select, 1)]:
                 return None
@@ -97,11 +97,11 @@ def _shrink(loop: ir.ForOp, position: int, reduce: ir.ReduceOp) -> None:
     for value in (total, loop.results[position]):
         value.set_type(start.type)
     for update in updates:
-        last, term = update.select or update.step, update.step.operands[update.term_position]
+        last, term = update.select or update.step, (update.step.lhs, update.step.rhs)[update.term_position]
         builder = ir.Builder(last, update.step.location)
         if update.select:
             nothing = builder.constant(_IDENTITIES[type(step)], term.type)
-            term = builder.select(update.select.operands[0], term, nothing)
+            term = builder.select(update.select.condition, term, nothing)
         total = builder.op(type(step), total, folded(builder, term))
         ir.replace(last, total)
         if update.select:

@@ -59,7 +59,7 @@ def _matching(kernel: GpuKernel, op: ir.Comparison) -> _Function | None:
 def _within_run(kernel: GpuKernel, op: ir.Comparison, predicate: str) -> _Function | None:
     """`first + c < bound` as `c < room`. An operand that counts through an aligned run cannot wrap."""
     code, repeats, side = kernel.code, repeats_of(kernel, op), int(predicate != op.predicate)
-    run, other = kernel.tiles[op.operands[side]], kernel.tiles[op.operands[1 - side]]
+    run, other = kernel.tiles_of((op.rhs, op.lhs) if side else (op.lhs, op.rhs))
     pairs = {(x, other[register]) for register, x in run.items() if not register & repeats}
     firsts = {_counted(x)[0]: x for x in sorted(run.values(), key=lambda x: -_counted(x)[1])}
     rooms = {(_counted(x)[0], bound) for x, bound in pairs}
