@@ -119,6 +119,7 @@ def test_every_operation_on_floats_has_a_rule():
     no_operands = ir.ConstantOp, ir.PoisonOp, ir.ArangeOp, ir.GridQuery, ir.ClockOp
     in_the_sweep = ir.PointerAccess, ir.ControlFlow, ir.Terminator, ir.InlineAsmOp
     gone_before = ir.MakeViewOp, ir.ViewAccess, ir.DotScaledOp, ir.PrintOp, ir.AssertOp, ir.BarrierOp
+    gone_before += (ir.AwaitPreviousOp, ir.AllowNextOp)  # They have no results, so pruning drops them.
     not_in_kernels = (
         ir.ModuleOp,
         ir.FuncOp,

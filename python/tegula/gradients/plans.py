@@ -26,7 +26,14 @@ from tegula.tuning import workspace
 from tegula.tuning.identity import usable_cores
 
 _MOST_EXECUTIONS = 1024
-_FORWARD_OPTIONS = "num_ctas", "specialize_warps", "maxnreg", "launch_cooperative_grid", "ir_override"
+_FORWARD_OPTIONS = (
+    "num_ctas",
+    "specialize_warps",
+    "maxnreg",
+    "launch_cooperative_grid",
+    "launch_pdl",
+    "ir_override",
+)
 """They suit only the code that they were chosen for."""
 _cores = functools.cache(usable_cores)
 
