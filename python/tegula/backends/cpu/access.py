@@ -42,7 +42,7 @@ def _is_constant(mask: ir.Value) -> bool:
 
 def _splat_source(vector: ir.Value) -> ir.Value | None:
     op = ir.producer_of(vector)
-    return op.operands[0] if op is not None and op.raw.name == "vector.broadcast" else None
+    return next(iter(op.operands)) if op is not None and op.raw.name == "vector.broadcast" else None
 
 
 def _is_zero(vector: ir.Value) -> bool:
@@ -193,7 +193,7 @@ def load(
         if stride == -size:
             last = code.sub(address.base, size * (width - 1))
             return Varying(_reversed(code, *row(last, _reversed(code, active), _reversed(code, fill))))
-        if origin and stride in range(2 * size, 9 * size, size):
+        if origin and stride is not None and stride in range(2 * size, 9 * size, size):
             spread = stride // size
             span = code.load(code.pointer(address.base, origin), element, width * spread)
             return Varying(code.shuffle(span, span, range(0, width * spread, spread)))

@@ -129,7 +129,7 @@ class Runs:
                 always.append(holds)
                 continue
             op = ir.made_by(tile, ir.CmpIOp)
-            moving, fixed = read(op.operands[counting], at), read(op.operands[1 - counting], at)
+            moving, fixed = (read(side, at) for side in ((op.rhs, op.lhs) if counting else (op.lhs, op.rhs)))
             is_strict = op.predicate.endswith("t")
             if (op.predicate[1] == "l") == (counting == 0):
                 always.append(holds)

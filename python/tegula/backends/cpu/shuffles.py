@@ -35,6 +35,5 @@ def interleaved(code: CpuBuilder, vectors: Sequence[ir.Value]) -> ir.Value:
     while len(parts) > 1:
         pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
         parts = [code.shuffle(a, b, range(2 * width_of(a))) for a, b in pairs]
-    return code.shuffle(
-        *parts, *parts, [lane // count + lane % count * width for lane in range(count * width)]
-    )
+    picks = [lane // count + lane % count * width for lane in range(count * width)]
+    return code.shuffle(parts[0], parts[0], picks)
