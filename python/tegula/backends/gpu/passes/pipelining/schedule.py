@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from tegula import ir
@@ -24,6 +25,9 @@ from tegula.backends.gpu.remarks import remark
 
 _SPARE_SLOT_BYTES = 24 << 10
 """Two slots of this size make 48 KiB, with which two blocks still share the smallest multiprocessor."""
+_SMALL_SLOT_BYTES = 4 << 10
+_LARGE_RESULTS = 128
+"""Registers of a thread. With these, a multiprocessor holds only eight to twelve warps."""
 _NARROW_DOT = 32
 """Columns. The rows of an operand then take longer to arrive than to multiply."""
 
@@ -243,11 +247,18 @@ def schedule(loop: ir.Loop, effects: EffectsAnalysis) -> Schedule | None:
     indices = [load for load in behind(loads) if is_small(load)]
     loads = [load for load in loads if load not in indices]
     is_indirect = any(behind([load]) for load in loads if not is_small(load))
-    spare = read_late or (depth == 1 and sum(map(_bytes_of, loads)) <= _SPARE_SLOT_BYTES)
+    spare = read_late or (depth == 1 and sum(map(_bytes_of, loads)) <= _spare_bytes(loop))
     depth = max(1, depth - is_indirect)  # The indices take one of the stages.
     depth = max(1, min(depth, (trips_of(loop) or depth + spare) - spare))  # A further slot would stay empty.
     staged = [load for load in loads if not nonzero_fill(load) and direct_writes(load, ring_type(load))]
     return Schedule(loop, loads, indices, depth, depth + spare, deferred, has_late_mmas, staged)
+
+
+def _spare_bytes(loop: ir.ForOp) -> int:
+    """Where warps multiply small tiles themselves, further resident blocks hide a copy as well as a slot."""
+    results = sum(math.prod(ir.shape_of(dot.result)) for dot in ir.find(loop, ir.MMAOp))
+    has_many_blocks = 0 < results < _LARGE_RESULTS * partition_of(loop).num_threads
+    return _SMALL_SLOT_BYTES if has_many_blocks else _SPARE_SLOT_BYTES
 
 
 def _is_long(wait: ir.WaitDotsOp) -> bool:
