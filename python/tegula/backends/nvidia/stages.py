@@ -34,6 +34,9 @@ _SKIPPED = (
 """Passes of the code generator that find nothing to do in our code, and take a sixth of its time."""
 _MOST_BOUNDS = 2
 """On registers, that ptxas gets to try. Each costs another run."""
+_NEAR_STEP = 12
+"""Tensor cores need their long schedule, so their kernels give up only one register in so many."""
+_TOO_FEW_REGISTERS = re.compile(r"Insufficient registers \((\d+)\).*?target of (\d+)", re.S)
 _FLUSH_DENORMALS = 'llvm.module_flags [#llvm.mlir.module_flag<override, "nvvm-reflect-ftz", 1 : i32>]'
 
 
@@ -111,14 +114,19 @@ def _assemble(architecture: Architecture, ptx: str, metadata: Metadata) -> toolc
     if assembled.usage["spill_bytes"] and assembled.usage["registers"] < limit and not options.maxnreg:
         # ptxas spills for the sake of occupancy, and once it must spill at all it may drop to 32 registers.
         return toolchain.assemble(ptx, architecture.processor, ["--minnctapersm=1", *flags])
-    if "mma" in ptx or options.maxnreg or assembled.usage["spill_bytes"]:
+    if ".maxnreg" in ptx or assembled.usage["spill_bytes"]:
         return assembled
     # ptxas also spends registers on a longer schedule, though more resident warps would hide that latency.
-    needed = metadata.backend.get("needed_registers", limit)
-    steps = _register_steps(architecture, metadata).items()
-    for blocks in [x for step, x in steps if needed <= step < assembled.usage["registers"]][:_MOST_BOUNDS]:
-        tighter = toolchain.assemble(ptx, architecture.processor, [f"--minnctapersm={blocks}", *flags])
-        if not tighter.usage["spill_bytes"]:
+    used, steps = assembled.usage["registers"], _register_steps(architecture, metadata).items()
+    needed = used - used // _NEAR_STEP if "mma" in ptx else metadata.backend.get("needed_registers", limit)
+    for blocks in [blocks for step, blocks in steps if needed <= step < used][:_MOST_BOUNDS]:
+        try:
+            tighter = toolchain.assemble(ptx, architecture.processor, [f"--minnctapersm={blocks}", *flags])
+        except CompilationError as error:
+            if not _TOO_FEW_REGISTERS.search(str(error)):
+                raise
+            continue  # One wgmma needs more.
+        if not tighter.usage["spill_bytes"] and tighter.warnings == assembled.warnings:
             return tighter
     return assembled
 
@@ -127,7 +135,7 @@ def make_cubin(architecture: Architecture, ptx: str, metadata: Metadata) -> byte
     try:
         assembled = _assemble(architecture, ptx, metadata)
     except CompilationError as error:
-        if short := re.search(r"Insufficient registers \((\d+)\).*?target of (\d+)", str(error), re.S):
+        if short := _TOO_FEW_REGISTERS.search(str(error)):
             advice = "Raise maxnreg, or reduce the block sizes or num_warps."
             raise OutOfResources(int(short[2]), int(short[1]), "registers", advice) from None
         raise
