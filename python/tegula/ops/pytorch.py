@@ -7,6 +7,9 @@ from collections.abc import Callable
 from typing import Any, Optional
 
 import torch
+from torch import _C as _state
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_compiling
 
 from tegula import settings
 from tegula.frameworks.torch import custom_op
@@ -71,7 +74,7 @@ _PLAIN = torch.Tensor, torch.nn.Parameter
 
 def goes_unobserved(op: Op, arrays: dict[str, Any]) -> bool:
     """Whether PyTorch's dispatcher would do nothing but call the op, which takes it many times as long."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return False
     for name, array in arrays.items():
         if type(array) not in _PLAIN:
@@ -79,15 +82,14 @@ def goes_unobserved(op: Op, arrays: dict[str, Any]) -> bool:
                 return False
         elif (array.requires_grad and torch.is_grad_enabled()) or array.is_neg():
             return False
-    state = torch._C
     return not (
-        state._len_torch_dispatch_stack()
-        or state._is_torch_function_mode_enabled()
-        or state._are_functorch_transforms_active()
-        or state._is_tracing()
-        or torch.autograd.profiler._is_profiler_enabled
-        or torch.autograd.forward_ad._current_level >= 0
-        or (op.autocast and state._is_any_autocast_enabled())
+        _state._len_torch_dispatch_stack()
+        or _state._is_torch_function_mode_enabled()
+        or _state._are_functorch_transforms_active()
+        or _state._is_tracing()
+        or profiler._is_profiler_enabled
+        or forward_ad._current_level >= 0
+        or (op.autocast and _state._is_any_autocast_enabled())
     )
 
 
@@ -99,7 +101,10 @@ def call_directly(op: Op, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """On one short row, checking and laying out the arguments would take longer than the launch."""
     if op.prepare is None:
         return op.forward(*inputs)
-    layouts = [(x.shape, x.stride(), x.dtype, x.device) if type(x) in _PLAIN else repr(x) for x in inputs]
+    layouts = [
+        (x.shape, x.is_contiguous(), x.dtype, x.is_cpu or x.device) if type(x) in _PLAIN else repr(x)
+        for x in inputs
+    ]
     if forward := _prepared.get(key := (op.name, settings.target, *layouts)):
         return forward(*inputs)
     outputs = op.forward(*inputs)

@@ -9,6 +9,7 @@ import pytest
 
 import tegula
 import tegula.language as tl
+from bench import ordinary_kernels
 from examples import add, attention, layer_norm, matmul, softmax
 from kernel_tools.fences import fenced
 from tegula.backends.cpu.machine import host_caches
@@ -330,3 +331,18 @@ def checked_indices(x, start, step, divisor):
 def test_bounds_on_scalars_miss_no_fault_in_one_element(start, step, divisor, fault):
     with pytest.raises(tegula.errors.KernelFault, match=fault) if fault else contextlib.nullcontext():
         checked_indices[(1,)](np.ones(78, np.int32), start, step, divisor)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("other", ["cpu:neon", "cpu:avx512"])
+def test_other_kinds_of_kernel_compile_for_other_cpus(other):
+    (x, y, out), index = np.zeros((3, 4096), np.float32), np.zeros(16, np.int32)
+    wanted = {
+        ordinary_kernels.topk_kernel[(1,)](x, out, 1000, 8): "smin|vpminsd",
+        ordinary_kernels.scatter_add_kernel[(1,)](x, index, out, 16, 32, 16, 32): r"fadd\s+v|vaddps",
+        ordinary_kernels.depthwise_kernel[(1,)](x, y, out, 800, 2, 20, 20, 3, 512): "fmla|vfmadd",
+        ordinary_kernels.transpose_kernel[(1, 1)](x, out, 64, 64, 64, 64): "trn1|zip1|vperm|vshuf",
+        ordinary_kernels.complex_product_kernel[(1,)](x, y, out, 256): "st2|zip1|vperm",
+    }
+    for kernel, pattern in wanted.items():
+        assert re.search(pattern, tegula.compile(kernel.src, other).asm["asm"]), kernel.name

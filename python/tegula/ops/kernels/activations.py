@@ -118,8 +118,9 @@ def _prepare(kind: str, x: Array, bias: Array = None, up: Array = None) -> Calla
     if not has_values(x) or not all(each is None or each.is_contiguous() for each in (x, bias, up)):
         return None
     grid, width, _, steps, tile = _lay_out(bias, x, up)
-    launch = functools.partial(activation_kernel[grid], **tile)
-    empty_like, rest = sys.modules["torch"].empty_like, (width, *steps, kind)
+    empty_like, rest = sys.modules["torch"].empty_like, (width, *steps, kind, tile["BLOCK"])
+    options = {name: value for name, value in tile.items() if name != "BLOCK"}
+    launch = functools.partial(activation_kernel[grid], **options) if options else activation_kernel[grid]
 
     def with_up(x: Array, up: Array) -> tuple[Array]:
         launch(x, None, up, out := empty_like(x), *rest)
