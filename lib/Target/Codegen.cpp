@@ -150,6 +150,7 @@ std::string optimize(const std::string &ir, const Machine &machine, const std::s
   Job job(ir, machine, 3);
   for (const std::string &path : libraries)
     job.link(path);
+  markMeetings(*job.module);
 
   LoopAnalysisManager loops;
   FunctionAnalysisManager functions;

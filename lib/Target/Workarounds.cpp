@@ -2,6 +2,8 @@
 
 #include "llvm/Analysis/VectorUtils.h"
 #include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/InlineAsm.h"
+#include "llvm/IR/InstIterator.h"
 #include "llvm/IR/IntrinsicsX86.h"
 #include "llvm/IR/Module.h"
 #include "llvm/MC/MCSubtargetInfo.h"
@@ -84,6 +86,16 @@ void pinMaskedLoads(Module &module) {
 }
 
 } // namespace
+
+void markMeetings(Module &module) {
+  for (Function &function : module)
+    for (Instruction &instruction : instructions(function))
+      if (auto *call = dyn_cast<CallInst>(&instruction); call && call->isInlineAsm()) {
+        StringRef text = cast<InlineAsm>(call->getCalledOperand())->getAsmString();
+        if (text.contains(".sync") || text.contains("bar.") || text.contains("barrier.c"))
+          call->setConvergent();
+      }
+}
 
 void avoidMiscompiles(Module &module, const TargetMachine &target) {
   scalarizeSingleLaneStores(module);

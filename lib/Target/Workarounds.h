@@ -11,4 +11,8 @@ namespace tegula {
 /// which would undo it.
 void avoidMiscompiles(llvm::Module &module, const llvm::TargetMachine &target);
 
+/// Marks the inline PTX at which threads meet. LLVM would otherwise copy it into both sides of a
+/// branch, and they would then wait at different instructions.
+void markMeetings(llvm::Module &module);
+
 } // namespace tegula

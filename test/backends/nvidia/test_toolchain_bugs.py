@@ -177,3 +177,13 @@ def test_a_built_tensor_map_takes_strides_in_bytes(ptxas):
     }"""
     listing = toolchain.disassemble(toolchain.assemble(ptx, "sm_90a").cubin, "-c")
     assert re.search(r"SHF\.R\.U64 \w+, \S+, 0x4,", listing)
+
+
+def test_llvm_may_not_copy_an_instruction_at_which_threads_meet(monkeypatch):
+    from examples import matmul
+
+    monkeypatch.setattr(tegula.settings, "target", "sim:sm_80")
+    a, b, out = np.ones((3, 32, 32), np.float16)
+    text = matmul.matmul(a, b, out, (32, 32, 32)).asm["llvm"]
+    groups = set(re.findall(r'asm sideeffect "(?:mma|ldmatrix)\.sync.*\) (#\d+)', text))
+    assert groups and all(re.search(f"attributes {group} = .*convergent", text) for group in groups)
