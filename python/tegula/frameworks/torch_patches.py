@@ -3,8 +3,8 @@
 `import tegula` does not import PyTorch. A patch is applied when its module is imported, or at once if it
 already is. They are written for the releases in `SUPPORTED`. With any other, no launch enters a graph.
 
-While Inductor works on host tensors, `torch/inductor` also replaces the lowerings of convolutions and
-`flex_attention`, the class of its kernels, and how they are combined and timed. Each says there why.
+While Inductor works on host tensors, `torch/inductor` also replaces the lowerings of convolutions, `cat`
+and `flex_attention`, the class of its kernels, and how they are combined and timed. Each says there why.
 
 A warm launch also calls `torch._C._increment_version` (`arguments/writes.py`) and ATen's `is_neg`
 (`arguments/dispatch.py`), whose public forms would slow it by half.

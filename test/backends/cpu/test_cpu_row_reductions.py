@@ -101,3 +101,42 @@ def test_bf16_weights_meet_their_own_elements(level, rows, cols, dtype):
     out = np.empty(count, np.float32)
     matrix_vector_kernel[(3,)](w.astype(ml_dtypes.bfloat16), x.astype(dtype), out, count, rows, cols)
     np.testing.assert_array_equal(out, w @ x)
+
+
+@tegula.jit
+def crossed_kernel(x, y, out, sums, count, ROWS: tl.constexpr, COLS: tl.constexpr):
+    rows, cols = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)
+    across, along, inside = y + cols * count + rows, x + rows * COLS + cols, rows < count
+    tl.store(out + rows * COLS + cols, tl.load(across, inside, 0) - tl.load(along, inside, 0), inside)
+    products = tl.load(across + 1, inside, 0) * tl.load(x + rows * COLS + cols % 5, inside, 0)
+    products += tl.load(x + rows * COLS + cols // 2, inside, 0)
+    tl.store(sums + rows, tl.sum(products, 1, keep_dims=True), inside)
+
+
+@pytest.mark.parametrize("rows, cols, dtype", [(16, 32, np.float32), (20, 17, np.int16)])
+def test_loads_may_run_along_different_axes(rows, cols, dtype):
+    rng, count = np.random.default_rng(0), rows + 3
+    x, y = (
+        rng.integers(-9, 9, (count, cols)).astype(dtype),
+        rng.integers(-9, 9, cols * count + 1).astype(dtype),
+    )
+    out, sums, at = np.empty_like(x), np.empty(count, dtype), np.arange(cols)
+    crossed_kernel[(2,)](x, y, out, sums, count, rows, cols)
+    np.testing.assert_array_equal(out, y[:-1].reshape(cols, count).T - x)
+    np.testing.assert_array_equal(sums, (y[1:].reshape(cols, count).T * x[:, at % 5] + x[:, at // 2]).sum(1))
+
+
+@tegula.jit
+def stored_products_kernel(w, x, products, sums, SIZE: tl.constexpr):
+    at = tl.arange(0, SIZE)
+    terms = tl.load(w + at).to(tl.int32) * tl.load(x + at).to(tl.int32)
+    tl.store(products + at, terms)
+    tl.store(sums, tl.sum(terms))
+
+
+def test_products_that_are_summed_may_be_stored_too():
+    w, x = np.random.default_rng(0).integers(-128, 128, (2, 256), np.int8)
+    products, sums = np.zeros(256, np.int32), np.zeros(1, np.int32)
+    stored_products_kernel[(1,)](w, x, products, sums, 256)
+    np.testing.assert_array_equal(products, w.astype(np.int32) * x)
+    assert sums[0] == products.sum()

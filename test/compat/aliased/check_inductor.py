@@ -130,6 +130,18 @@ def test_reductions_along_every_kind_of_axis():
     )
 
 
+def test_a_cat_joins_the_kernel_that_uses_it():
+    from torch._inductor.utils import run_and_get_code
+
+    def function(x, sin):
+        return x + torch.cat([-x[..., 11:], x[..., :11]], -1) * sin
+
+    x, sin = torch.randn(3, 7, 24), torch.randn(7, 24)
+    result, (code,) = run_and_get_code(compiled(function), x, sin)
+    torch.testing.assert_close(result, function(x, sin))
+    assert code.count("@triton.jit") == 1
+
+
 def test_kernels_whose_arrays_overlap():
     def function(x):
         x.add_(1)

@@ -57,7 +57,7 @@ def find_narrow_products(kernel: KernelState, op: ir.ReduceOp, lanes: int) -> Na
         return None
     (source,), (addition,) = op.sources, body
     is_sum = set(addition.operands) == set(op.body.arguments) and op.end.values == addition.results
-    if not is_sum or op in kernel.plan.written_by:
+    if not is_sum or op in kernel.plan.written_by or kernel.plan.riders.get(op):
         return None
     finder, size = _Finder(kernel), ir.shape_of(source)[op.axis]
     if isinstance(addition, ir.AddIOp) and ir.element_of(source) == "i32":

@@ -12,9 +12,11 @@ from tegula.backends.cpu.access import active_lanes
 from tegula.backends.cpu.code import Int, width_of
 from tegula.backends.cpu.kernel_state import KernelState, last_axis
 from tegula.backends.cpu.lanes import Index, Varying
+from tegula.backends.cpu.mixed_axes import common_axis, loads_along
 from tegula.backends.cpu.moves import step_addresses
 from tegula.backends.cpu.narrow_products import NarrowProducts, find_narrow_products
 from tegula.backends.cpu.nests import Nest, in_versions, vector_width
+from tegula.backends.cpu.scratch import Held
 from tegula.backends.cpu.stores import writer
 
 Values = list[ir.Value]
@@ -109,15 +111,21 @@ def _rows_apart(kernel: KernelState, op: ir.ReduceOp, across: int, count: int) -
 
 
 def lower_reduce(kernel: KernelState, op: ir.ReduceOp) -> None:
+    lane_axis = common_axis(kernel, op.sources, _lane_axis(kernel, op.sources))
+    on_the_way = {tile: kernel.allocate(tile) for tile in kernel.plan.written_by.get(op, ())}
+    with loads_along(kernel, op.sources, lane_axis):
+        _reduce(kernel, op, lane_axis, on_the_way)
+    kernel.held |= on_the_way
+
+
+def _reduce(
+    kernel: KernelState, op: ir.ReduceOp, lane_axis: int | None, on_the_way: dict[ir.Value, Held]
+) -> None:
     sources, axis = op.sources, op.axis
     shape, combine = ir.shape_of(sources[0]), _VectorCombiner(kernel, op)
     riders = kernel.plan.riders.get(op, [])
     writers = [writer(kernel, rider) for rider in riders]
-    lanes, lane_axis = (
-        kernel.lanes_for([*sources, *(rider.value for rider in riders)]),
-        _lane_axis(kernel, sources),
-    )
-    on_the_way = {tile: kernel.allocate(tile) for tile in kernel.plan.written_by.get(op, ())}
+    lanes = kernel.lanes_for([*sources, *(rider.value for rider in riders)])
     targets = [kernel.allocate(result) for result in op.results] if len(shape) > 1 else []
     cost = sum(1 if source in kernel.held else kernel.plan.cost.get(source, 1) for source in sources)
     is_across = lane_axis is not None and lane_axis != axis
@@ -200,7 +208,6 @@ def lower_reduce(kernel: KernelState, op: ir.ReduceOp) -> None:
         return scalars
 
     scalars = in_versions(kernel, sources, build, riders)
-    kernel.held |= on_the_way
     kernel.held.update(zip(op.results, targets, strict=False))
     kernel.scalars.update(zip(op.results, scalars, strict=False))
 

@@ -14,6 +14,7 @@ from tegula.backends.cpu.interior import Interior
 from tegula.backends.cpu.kernel_state import KernelState, last_axis
 from tegula.backends.cpu.lanes import Index
 from tegula.backends.cpu.line_copies import copy_lines, is_copy_of_lines
+from tegula.backends.cpu.mixed_axes import loads_along
 from tegula.backends.cpu.moves import fill
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.plan import ADDS
@@ -81,6 +82,11 @@ def writer(kernel: KernelState, op: ir.StoreOp, may_stream: Any = True) -> Calla
 
 
 def _lower_store(kernel: KernelState, op: ir.StoreOp, may_stream: Any = True) -> None:
+    with loads_along(kernel, [op.value], kernel.plan.strides.contiguous_axis(op.pointer)):
+        _emit_store(kernel, op, may_stream)
+
+
+def _emit_store(kernel: KernelState, op: ir.StoreOp, may_stream: Any) -> None:
     pointers, tile, mask = op.pointer, op.value, op.mask
     shape = ir.shape_of(tile)
     contiguous, natural = kernel.plan.strides.contiguous_axis(pointers), kernel.natural_axis(tile)

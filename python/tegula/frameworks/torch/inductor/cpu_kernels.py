@@ -75,6 +75,7 @@ class CpuKernel(TritonKernel):
         # The axis with the fewest strided accesses is filled first, and on a tie x, the innermost.
         order = sorted(axes, key=lambda axis: (accesses[axis].strided, axis))
         runs = [axis for axis in order if accesses[axis].contiguous]
+        order[1:] = sorted(order[1:], key=lambda axis: (axis not in runs, axis))
         blocks, room = {}, _PROGRAM_ELEMENTS
         for axis in order:
             transposed = accesses[order[0]].strided and len(runs) > 1 and axis in runs
@@ -105,6 +106,10 @@ class CpuKernel(TritonKernel):
             blocks |= {axis: self._block(tiling[axis], _REDUCTION_STEP // blocks[inner]) for axis in outer}
         else:
             blocks |= {**dict.fromkeys(reduced, 1), column: self._block(tiling[column], _COLUMN_BLOCK)}
+        # Where a load runs across the rows, one row alone would read a cache line for each element.
+        crossing = max(zip((each.contiguous for each in across), kept, strict=True))
+        if by_rows and along.strided and crossing[0] > 1 and max(blocks[axis] for axis in kept) == 1:
+            blocks[crossing[1]] = self._block(tiling[crossing[1]], _VECTOR)
         return blocks, whole_rows
 
     def _get_persistent_RBLOCK(self, rnumel: sympy.Expr) -> int:

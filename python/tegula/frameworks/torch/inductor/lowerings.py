@@ -19,7 +19,7 @@ from torch._inductor import config, select_algorithm
 from torch._inductor.codegen.common import register_device_op_overrides
 from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
 from torch._inductor.codegen.triton import TritonScheduling
-from torch._inductor.lowering import lowerings
+from torch._inductor.lowering import cat, lowerings, register_lowering
 from torch._inductor.scheduler import ForeachKernelSchedulerNode
 
 from tegula import settings
@@ -42,6 +42,11 @@ def _convolution(x: Any, weight: Any, bias: Any, *args: Any, **kwargs: Any) -> A
     result = _usual_convolution(x, weight, None, *args, **kwargs)
     column = [*bias.get_size(), *[1] * (len(weight.get_size()) - 2)]
     return lowerings[aten.add](result, lowerings[aten.view](bias, column))
+
+
+# PyTorch fuses no `cat` of host tensors into its users, because its C++ would not vectorise the masks.
+_FUSING_CAT: dict[Any, Any] = {}
+register_lowering(aten.cat.default, lowering_dict=_FUSING_CAT)(without_cpu_case(cat.__wrapped__))
 
 
 def _without_timing(choices: Sequence[Any]) -> Sequence[Any]:
@@ -99,6 +104,7 @@ def _pass_scalars_by_address(graph: Any) -> None:
 def in_use(graph: Any) -> Iterator[None]:
     _pass_scalars_by_address(graph)
     ours = {
+        **_FUSING_CAT,
         aten.convolution.default: _convolution,
         higher_order.flex_attention: flex_attention.forward,
         higher_order.flex_attention_backward: flex_attention.backward,
