@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import chart, fused_ops, gpt2, kernels, latency, ordinary, scaling
+from bench import chart, fused_ops, gpt2, kernels, latency, llama, ordinary, scaling
 from bench.harness import give_peers_their_best, print_machine
 from tegula.backends.cpu.machine import find_machine
 
@@ -17,6 +17,7 @@ scaling.run()
 headlines = [*kernels.run(), *fused_ops.bench_fused_ops(), *gpt2.bench_prefill()]
 chart.draw(headlines, Path(__file__).parent.parent / "docs" / "speed.svg")
 ordinary.run()
+llama.run()
 
 if find_machine("avx512").runs_here():
     print("\nTegula and its peers, all held to AVX2:", flush=True)
