@@ -10,6 +10,9 @@
 
 namespace tegula::runtime {
 
+/// Whether the operating system shows that no other process, with locks of its own, maps this page.
+bool isPrivateMemory(uint64_t address);
+
 class AtomicsGate {
 public:
   enum class Pass { None, Instructions, Locks };

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <memory>
 #include <thread>
@@ -207,10 +208,13 @@ int32_t Worker::pause(TegulaHeader *header, int32_t reason, int64_t position) {
   return worker.job.isStopped();
 }
 
-int32_t *Worker::beginAtomics(TegulaHeader *header, int32_t wantsLocks) {
+int32_t *Worker::beginAtomics(TegulaHeader *header, const uint64_t *arguments, uint64_t locked) {
   auto &worker = *static_cast<Worker *>(header->caller);
   if (worker.pass == AtomicsGate::Pass::None) {
     hold();
+    bool wantsLocks = locked != 0;
+    for (; locked && wantsLocks; locked &= locked - 1)
+      wantsLocks = isPrivateMemory(arguments[std::countr_zero(locked)]);
     worker.gate = &AtomicsGate::get();
     worker.pass = worker.gate->enter(&worker.job, wantsLocks, [&] { return worker.mustLeave(); });
     release();

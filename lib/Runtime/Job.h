@@ -125,7 +125,7 @@ private:
   void run() override;
   bool mustLeave() override;
   static int32_t pause(TegulaHeader *header, int32_t reason, int64_t position);
-  static int32_t *beginAtomics(TegulaHeader *header, int32_t wantsLocks);
+  static int32_t *beginAtomics(TegulaHeader *header, const uint64_t *arguments, uint64_t locked);
   void letOthersRun(Clock::time_point now, int64_t position);
   void reportStuck(Clock::time_point now);
   void setSpinning(bool spins);

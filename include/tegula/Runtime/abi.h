@@ -34,11 +34,12 @@ typedef struct TegulaHeader {
   int32_t may_wait;   /* set by a kernel with such a loop: give it one program in each call */
   int32_t has_worked; /* set by such a kernel when it changes memory, and cleared by the caller */
   int32_t iterations;
-  /* May be null. A kernel whose atomics write calls it first, and says whether it would rather
-   * update rows under locks. If no other launch runs atomics meanwhile, it may get the launch's
-   * locks: TEGULA_ROW_LOCKS free int32_t, 64 bytes apart. With null, it uses atomic instructions.
+  /* May be null. A kernel whose atomics write calls it first, with a bit for each argument whose
+   * rows it would rather update under locks. If nothing else can run atomics there meanwhile, it
+   * may get TEGULA_ROW_LOCKS free int32_t, 64 bytes apart. With null, it uses atomic instructions.
    */
-  int32_t *(*begin_atomics)(struct TegulaHeader *header, int32_t wants_locks);
+  int32_t *(*begin_atomics)(struct TegulaHeader *header, const uint64_t *arguments,
+                            uint64_t locked);
 } TegulaHeader;
 
 /* Runs the programs numbered `first` up to `end`, in order; axis 0 of the grid varies fastest.

@@ -1,5 +1,8 @@
 """Atomics on rows, which go under locks: no update may be lost, whatever else runs."""
 
+import mmap
+import multiprocessing
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -67,3 +70,25 @@ def test_launches_from_several_threads_share_an_array():
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda form: count[(6400,)](out, *form), forms * 30))
     assert (out == 90 * 6400).all()
+
+
+def test_processes_share_an_array():
+    out = np.frombuffer(mmap.mmap(-1, 256), np.int32)
+    count[(1,)](out, True, False, "gpu")
+    ready = (context := multiprocessing.get_context("fork")).Barrier(3)
+
+    launches = context.Array("i", 3)
+
+    def add(own):
+        tegula.settings.num_threads = 1
+        ready.wait()
+        end = time.monotonic() + 0.5
+        while time.monotonic() < end:
+            count[(10_000,)](out, True, False, "gpu")
+            launches[own] += 1
+
+    children = [context.Process(target=add, args=(own,)) for own in range(3)]
+    for step in "start", "join":
+        for child in children:
+            getattr(child, step)()
+    assert all(launches) and (out == 1 + 10_000 * sum(launches)).all()

@@ -65,7 +65,7 @@ def lower_to_vectors(module: ir.Module, metadata: Metadata, machine: Machine) ->
             fault,
             sizes,
             Prefetcher(code),
-            RowLocks(code, plan, scratch),
+            RowLocks(code, plan, scratch, arguments),
         )
         for position, argument in enumerate(source.body.arguments):
             slot, element = code.pointer(8 * position, arguments), lowered_element(ir.element_of(argument))

@@ -2,7 +2,7 @@
 
 A lock guards every kilobyte of memory whose address hashes to it. All atomics of the kernel that may
 write the same arrays take it too. The runtime keeps other launches' atomics away meanwhile, or else
-gives no locks, and then every element takes an atomic instruction.
+gives no locks, as for memory that processes share. Then every element takes an atomic instruction.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from tegula.backends.cpu.scratch import Scratch
 GUARDED_BYTES = 1024
 _SHORTEST_ROW = 8  # A lock costs about as much as one atomic instruction on up to four elements.
 _BEGIN_ATOMICS = 32  # Its offset in `TegulaHeader`.
+_NAMED_ARGUMENTS = range(63)  # One bit each.
 _LOCK_BITS, _LOCK_BYTES = 10, 64  # TEGULA_ROW_LOCKS
 _HASH_FACTOR = 0x9E3779B97F4A7C15
 _SPINS_PER_YIELD = 256
@@ -46,26 +47,29 @@ def _adds_a_column(plan: FusionPlan, tile: ir.Value) -> bool:
 class RowLocks:
     """Creating one asks the runtime for the locks, at the start of the kernel."""
 
-    def __init__(self, code: CpuBuilder, plan: FusionPlan, header: ir.Value) -> None:
+    def __init__(self, code: CpuBuilder, plan: FusionPlan, header: ir.Value, arguments: ir.Value) -> None:
         self._code = code
         writers = [op for op in plan.ops if isinstance(op, ir.Atomic) and op.writes]
 
         def meet(a: ir.Atomic, b: ir.Atomic) -> bool:
             return a == b or plan.effects.may_overlap(*(plan.effects.origins(op.pointer) for op in (a, b)))
 
-        # Other processes know nothing of these locks, and a launch that waits could keep others out for ever.
+        # A device knows nothing of these locks, and a launch that waits could keep others out for ever.
         may_lock = not plan.waiting.loops and all(op.scope != "sys" for op in writers)
         rows = [op for op in writers if may_lock and row_axis(plan, op) is not None]
+        arrays = {position for op in rows for position in plan.effects.origins(op.pointer)}
+        if not arrays <= set(_NAMED_ARGUMENTS):  # The runtime must ask whether processes share them.
+            rows, arrays = [], set()
         self._guarded = {op for op in writers if any(meet(op, row) for row in rows)}
-        self._table: Int = self._begin(header, bool(rows)) if writers else 0
+        self._table: Int = self._begin(header, arguments, arrays) if writers else 0
 
-    def _begin(self, header: ir.Value, wants_locks: bool) -> ir.Value:
+    def _begin(self, header: ir.Value, arguments: ir.Value, arrays: set[int]) -> ir.Value:
         code = self._code
         function = code.load(code.pointer(_BEGIN_ATOMICS, header), "i64")
 
         def call() -> list[ir.Value]:
-            arguments = [header, code.constant(wants_locks, "i32")]
-            return [code.address(code.call_pointer(code.pointer(function), arguments, POINTER))]
+            passed = [header, arguments, code.constant(sum(1 << position for position in arrays), "i64")]
+            return [code.address(code.call_pointer(code.pointer(function), passed, POINTER))]
 
         return code.if_else(code.test("ne", function, 0), call, lambda: [code.integer(0)])[0]
 
