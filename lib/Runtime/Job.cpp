@@ -152,6 +152,11 @@ Worker::~Worker() {
 
 int64_t Worker::runBatch(int64_t most, bool shared) {
   int64_t fewest = !shared ? 1 : std::exchange(hasShared, true) ? job.laterBatch : job.firstBatch;
+  // A call with no programs tells whether they may wait for each other, and so cannot share one.
+  if (fewest > 1 && !std::exchange(hasRun, true)) {
+    first = end = 0;
+    runPreemptibly(&job, role == Role::Leader && job.interrupted);
+  }
   first = job.next.load(std::memory_order_relaxed);
   do {
     if (first >= job.programs || job.isStopped())

@@ -26,6 +26,14 @@ def test_a_stream_k_fix_up(target):
     check_fix_up(304)
 
 
+def test_a_barrier_after_launches_that_were_quick_enough_for_long_batches(monkeypatch):
+    monkeypatch.setattr(tegula.settings, "num_threads", 2)
+    for programs in (4, 8, 16, 32, 64, 128):
+        for _ in range(10):
+            check_barrier(1)
+        check_barrier(programs)
+
+
 def test_a_grid_barrier(target):
     check_barrier(8)
 
