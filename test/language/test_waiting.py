@@ -28,9 +28,9 @@ def test_a_stream_k_fix_up(target):
 
 def test_a_barrier_after_launches_that_were_quick_enough_for_long_batches(monkeypatch):
     monkeypatch.setattr(tegula.settings, "num_threads", 2)
-    for programs in (4, 8, 16, 32, 64, 128):
-        for _ in range(10):
-            check_barrier(1)
+    for programs in (16, 128, 512):
+        cells, out = np.zeros((2, 100_000), np.int32)
+        rotate[(100_000,)](np.zeros(1, np.int32), cells, out, -1, launch_cooperative_grid=True)  # No rounds.
         check_barrier(programs)
 
 
