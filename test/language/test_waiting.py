@@ -26,12 +26,21 @@ def test_a_stream_k_fix_up(target):
     check_fix_up(304)
 
 
+@tegula.jit
+def work_and_meet(arrived, wanted, out):
+    tl.store(out + tl.program_id(0), tl.sum(tl.exp(tl.arange(0, 2048) * 1e-3 + tl.program_id(0))))
+    tl.atomic_add(arrived, 1)
+    while tl.atomic_add(arrived, 0) < wanted:
+        pass
+
+
 def test_a_barrier_after_launches_that_were_quick_enough_for_long_batches(monkeypatch):
     monkeypatch.setattr(tegula.settings, "num_threads", 2)
-    for programs in (16, 128, 512):
-        cells, out = np.zeros((2, 100_000), np.int32)
-        rotate[(100_000,)](np.zeros(1, np.int32), cells, out, -1, launch_cooperative_grid=True)  # No rounds.
-        check_barrier(programs)
+    for programs in (9, 17, 33, 65):
+        for wanted in [-1] * 5 + [programs]:
+            arrived = np.zeros(1, np.int32)
+            work_and_meet[(programs,)](arrived, wanted, np.zeros(programs, np.float32))
+            assert arrived == programs
 
 
 def test_a_grid_barrier(target):
