@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tegula
+import tegula.language as tl
 from kernel_tools import kernel_of
 from kernel_tools.waiting import fix_up, rotate
 
