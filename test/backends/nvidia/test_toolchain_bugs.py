@@ -116,8 +116,9 @@ INTEGER_CASES = [
 def test_integer_idioms_are_not_miscompiled(case, element, reference, ptxas):
     def arithmetic(miscompiled):
         listing = build(integers, element, CASE=case, MISCOMPILED=miscompiled).asm["sass"]
-        opcodes = " ".join(each.opcode for each in sass.parse(listing)[0])
-        return opcodes.rpartition("LDG")[2].partition("STG")[0]
+        opcodes = [each.opcode for each in sass.parse(listing)[0]]
+        # Between the first load and the store, in whatever order they are scheduled.
+        return sorted(" ".join(opcodes).partition("LDG")[2].partition("STG")[0].split())
 
     assert arithmetic(False) != arithmetic(True)
     ptx = build(integers, element, CASE=case, MISCOMPILED=False).asm["ptx"]
