@@ -21,7 +21,7 @@ static bool pythonWasInterrupted() {
   return PyErr_CheckSignals() != 0;
 }
 
-static std::optional<FaultRecord> runFromPython(uintptr_t entry, size_t scratchBytes,
+static std::optional<FaultRecord> runFromPython(uintptr_t entry, size_t scratchBytes, bool mayWait,
                                                 nb::bytes packed, std::array<int32_t, 3> grid,
                                                 int threads) {
   std::vector<uint64_t> slots(packed.size() / sizeof(uint64_t) + 1);
@@ -30,7 +30,7 @@ static std::optional<FaultRecord> runFromPython(uintptr_t entry, size_t scratchB
   Outcome outcome;
   {
     nb::gil_scoped_release unlocked;
-    outcome = runGrid({reinterpret_cast<TegulaKernel>(entry), scratchBytes}, slots.data(),
+    outcome = runGrid({reinterpret_cast<TegulaKernel>(entry), scratchBytes, mayWait}, slots.data(),
                       grid.data(), threads, &fault, pythonWasInterrupted);
   }
   if (PyErr_Occurred())

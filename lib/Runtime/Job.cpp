@@ -152,11 +152,6 @@ Worker::~Worker() {
 
 int64_t Worker::runBatch(int64_t most, bool shared) {
   int64_t fewest = !shared ? 1 : std::exchange(hasShared, true) ? job.laterBatch : job.firstBatch;
-  // A call with no programs tells whether they may wait for each other, and so cannot share one.
-  if (fewest > 1 && !std::exchange(hasRun, true)) {
-    first = end = 0;
-    runPreemptibly(&job, role == Role::Leader && job.interrupted);
-  }
   first = job.next.load(std::memory_order_relaxed);
   do {
     if (first >= job.programs || job.isStopped())
@@ -164,7 +159,7 @@ int64_t Worker::runBatch(int64_t most, bool shared) {
     // Shared batches shrink towards the end, so that the threads finish together.
     int64_t left = job.programs - first;
     int64_t count = std::clamp<int64_t>(shared ? left / (4 * job.threads) : left, 1, most);
-    end = first + (header->may_wait ? 1 : std::min(left, std::max(count, fewest)));
+    end = first + (job.kernel.mayWait ? 1 : std::min(left, std::max(count, fewest)));
   } while (!job.next.compare_exchange_weak(first, end, std::memory_order_relaxed));
   header->has_worked = true;
   if (runPreemptibly(&job, role == Role::Leader && job.interrupted) && failed)

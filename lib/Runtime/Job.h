@@ -135,7 +135,7 @@ private:
   Scratch own, *scratch = &own;
   TegulaHeader *header = nullptr;
   int64_t first = 0, end = 0;
-  bool hasShared = false, hasRun = false;
+  bool hasShared = false;
   TegulaFault record;
   int32_t failed = 0;
   AtomicsGate *gate = nullptr;

@@ -251,7 +251,11 @@ def test_a_grid_barrier_in_each_item_of_a_batch():
 
     expected = np.roll(np.arange(9), -2)
     np.testing.assert_array_equal(jax.jit(rotated)(jnp.zeros(1, jnp.int32)), expected)
-    np.testing.assert_array_equal(jax.jit(jax.vmap(rotated))(jnp.zeros((5, 1), jnp.int32)), [expected] * 5)
+    batched, short = jax.jit(jax.vmap(rotated)), jax.jit(jax.vmap(accumulate))
+    for size in [256, 1024, 4096] * 3:
+        # The pool learns from programs of about 1 µs to claim several at once, which would strand these.
+        short(*jnp.ones((2, 100, size))).block_until_ready()
+        np.testing.assert_array_equal(batched(jnp.zeros((5, 1), jnp.int32)), [expected] * 5)
 
 
 def test_an_eager_call_follows_what_compile_time_python_reads(monkeypatch):

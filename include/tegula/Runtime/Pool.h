@@ -9,6 +9,8 @@ namespace tegula::runtime {
 struct CpuKernel {
   TegulaKernel entry;
   size_t scratchBytes;
+  /// Its programs may wait for each other, so no thread may claim two at once.
+  bool mayWait;
 };
 
 enum class Outcome { Done, Fault, Interrupted, OutOfMemory };

@@ -31,7 +31,6 @@ typedef struct TegulaHeader {
    * of the values that steer the loop. If it returns non-zero, the kernel returns 1 at once. */
   int32_t (*pause)(struct TegulaHeader *header, int32_t reason, int64_t position);
   void *caller;
-  int32_t may_wait;   /* set by a kernel with such a loop: give it one program in each call */
   int32_t has_worked; /* set by such a kernel when it changes memory, and cleared by the caller */
   int32_t iterations;
   /* May be null. A kernel whose atomics write calls it first, with a bit for each argument whose
@@ -47,6 +46,7 @@ typedef struct TegulaHeader {
  * Each argument fills the low bytes of one slot, in its own type. `scratch` belongs to the calling
  * thread and holds the kernel's `scratch_bytes`. Before a thread's first call of a launch, the
  * caller zeroes its first TEGULA_SCRATCH_HEADER bytes, and may then set `caller` and the callbacks.
+ * A kernel whose metadata says `may_wait` takes one program in each call.
  * Returns 0, or 1 after filling in `fault`. */
 typedef int32_t (*TegulaKernel)(const uint64_t *arguments, const int32_t *grid, int64_t first,
                                 int64_t end, void *scratch, TegulaFault *fault);

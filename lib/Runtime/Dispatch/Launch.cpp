@@ -11,7 +11,7 @@ namespace tegula::dispatch {
 
 namespace {
 
-enum CpuField { Entry, ScratchBytes, Threads, CpuFields };
+enum CpuField { Entry, ScratchBytes, MayWait, Threads, CpuFields };
 enum GpuField { Kernel, Preconditions, GpuFields };
 
 template <typename T> T field(PyObject *plan, int index) {
@@ -79,7 +79,8 @@ bool report(PyObject *onFailure, PyObject *details) {
 }
 
 bool launchOnCpu(PyObject *plan, const Grid &grid, const uint64_t *slots, PyObject *onFailure) {
-  runtime::CpuKernel kernel{field<TegulaKernel>(plan, Entry), field<size_t>(plan, ScratchBytes)};
+  runtime::CpuKernel kernel{field<TegulaKernel>(plan, Entry), field<size_t>(plan, ScratchBytes),
+                            field<bool>(plan, MayWait)};
   int threads = field<int>(plan, Threads);
   TegulaFault fault{};
   PyThreadState *state = PyEval_SaveThread();

@@ -184,7 +184,7 @@ void addToModule(nb::module_ &parent) {
       .def(
           nb::init<std::string, std::vector<uint64_t>, std::vector<Operand>, std::array<int32_t, 3>,
                    std::vector<int64_t>, nb::object, decltype(Launch::passedSlots)>());
-  nb::class_<CpuLaunch>(m, "CpuLaunch").def(nb::init<Launch, uintptr_t, size_t, int>());
+  nb::class_<CpuLaunch>(m, "CpuLaunch").def(nb::init<Launch, uintptr_t, size_t, bool, int>());
   nb::class_<GpuLaunch>(m, "GpuLaunch").def(nb::init<Launch, std::vector<uint64_t>>());
 }
 

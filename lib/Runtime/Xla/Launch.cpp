@@ -117,13 +117,13 @@ std::optional<FaultRecord> CpuLaunch::run(const std::vector<uint64_t> &buffers) 
   TegulaFault fault{};
   runtime::Outcome outcome;
   if (items() == 1) {
-    outcome = runtime::runGrid({reinterpret_cast<TegulaKernel>(entry), scratchBytes},
+    outcome = runtime::runGrid({reinterpret_cast<TegulaKernel>(entry), scratchBytes, mayWait},
                                slotsOf(0, buffers).data(), grid.data(), threads, &fault);
   } else {
     Batch all{*this, buffers, int64_t{grid[0]} * grid[1] * grid[2]};
     int32_t whole[] = {static_cast<int32_t>(all.programs), static_cast<int32_t>(items()), 1};
-    outcome = runtime::runGrid({runItems, scratchBytes}, reinterpret_cast<const uint64_t *>(&all),
-                               whole, threads, &fault);
+    outcome = runtime::runGrid({runItems, scratchBytes, mayWait},
+                               reinterpret_cast<const uint64_t *>(&all), whole, threads, &fault);
   }
   if (outcome == runtime::Outcome::OutOfMemory)
     throw std::runtime_error("no memory for " + std::to_string(scratchBytes) + " bytes of scratch");

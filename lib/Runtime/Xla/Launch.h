@@ -52,6 +52,7 @@ struct Launch {
 struct CpuLaunch : Launch {
   uintptr_t entry;
   size_t scratchBytes;
+  bool mayWait;
   int threads;
 
   std::optional<FaultRecord> run(const std::vector<uint64_t> &buffers) const;

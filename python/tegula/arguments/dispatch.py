@@ -222,7 +222,7 @@ def _route(launcher: Any, metadata: Metadata, binding: Binding, placement: Place
             raise fault_error(metadata, record)
 
         threads = settings.num_threads or _native().default_thread_count()
-        return _Route((launcher.entry, launcher.scratch_bytes, threads), raise_fault, ())
+        return _Route((*launcher.native_kernel, threads), raise_fault, ())
     if not metadata.target.is_gpu or settings.warn_low_occupancy:
         return None
     if binding.has_pinned:  # Native code cannot tell pinned memory from the rest.

@@ -19,18 +19,19 @@ class CpuLauncher:
         self._object = llvm.load().LoadedObject(object_code)
         self._pool = importlib.import_module("tegula._native._runtime")
         self._encoders = [encoder_of(parameter.type) for parameter in metadata.parameters]
-        self.entry: int = self._object.address(metadata.cpu.entry)
-        self.scratch_bytes: int = metadata.cpu.scratch_bytes
+        launch = metadata.cpu
+        self.native_kernel = self._object.address(launch.entry), launch.scratch_bytes, launch.may_wait
+        """The fields of `CpuKernel` in Pool.h."""
 
     def __call__(self, grid: Grid, arguments: Sequence[Buffer | int | float], stream: int | None) -> None:
         values = (value.address if isinstance(value, Buffer) else value for value in arguments)
         slots = b"".join(encode(value) for encode, value in zip(self._encoders, values, strict=True))
         threads = settings.num_threads or self._pool.default_thread_count()
         try:
-            record = self._pool.run_grid(self.entry, self.scratch_bytes, slots, grid, threads)
+            record = self._pool.run_grid(*self.native_kernel, slots, grid, threads)
         except MemoryError:
             raise LaunchError(
-                f"no memory for the {self.scratch_bytes} bytes of scratch of {self._metadata.name}"
+                f"no memory for the {self._metadata.cpu.scratch_bytes} bytes of scratch of {self._metadata.name}"
             ) from None
         if record is not None:
             raise fault_error(self._metadata, record)

@@ -13,7 +13,7 @@ from tegula.backends.cpu.kernel_state import KernelState
 EXIT_MARK = "tegula.exit"
 """On an operation whose block must return failure. Structured control flow cannot say that yet."""
 
-_PAUSE, _MAY_WAIT, _HAS_WORKED, _ITERATIONS = 0, 16, 20, 24  # Offsets in the header.
+_PAUSE, _HAS_WORKED, _ITERATIONS = 0, 16, 20  # Offsets in the header.
 _IN_LOOP, _BEFORE_LIBRARY_CALL, _AFTER_LIBRARY_CALL = range(3)
 _ITERATIONS_PER_PAUSE = 32
 _HASH_FACTOR = 0x9E3779B97F4A7C15
@@ -23,17 +23,8 @@ def _field(kernel: KernelState, offset: int) -> ir.Value:
     return kernel.code.pointer(offset, kernel.scratch.origin)
 
 
-def _set(kernel: KernelState, offset: int) -> None:
-    kernel.code.store(_field(kernel, offset), kernel.code.constant(1, "i32"))
-
-
-def declare_waiting(kernel: KernelState) -> None:
-    if kernel.plan.waiting.loops:
-        _set(kernel, _MAY_WAIT)
-
-
 def note_work(kernel: KernelState) -> None:
-    _set(kernel, _HAS_WORKED)
+    kernel.code.store(_field(kernel, _HAS_WORKED), kernel.code.constant(1, "i32"))
 
 
 def _pause(kernel: KernelState, reason: int, position: Int = 0) -> None:

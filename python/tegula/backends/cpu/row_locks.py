@@ -18,7 +18,7 @@ from tegula.backends.cpu.scratch import Scratch
 
 GUARDED_BYTES = 1024
 _SHORTEST_ROW = 8  # A lock costs about as much as one atomic instruction on up to four elements.
-_BEGIN_ATOMICS = 32  # Its offset in `TegulaHeader`.
+_BEGIN_ATOMICS = 24  # Its offset in `TegulaHeader`.
 _NAMED_ARGUMENTS = range(63)  # One bit each.
 _LOCK_BITS, _LOCK_BYTES = 10, 64  # TEGULA_ROW_LOCKS
 _HASH_FACTOR = 0x9E3779B97F4A7C15

@@ -29,7 +29,8 @@ typedef struct {
 typedef struct TegulaWorker {
   int32_t (*pause)(struct TegulaWorker *, int32_t, int64_t); /* These five are the kernel's too. */
   TegulaJob *job;
-  int32_t may_wait, has_worked, iterations;
+  int32_t has_worked, iterations;
+  void *begin_atomics;
   int32_t spins, looks;
   int64_t position, epoch;
 } TegulaWorker;

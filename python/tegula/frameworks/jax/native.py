@@ -82,7 +82,7 @@ def prepare_cpu(call: KernelCall) -> str:
         )
     compiled, threads = _Compiled(call, "cpu"), settings.num_threads or _runtime.default_thread_count()
     key, launcher = _key(compiled.identity, threads), compiled.launcher
-    xla.add_cpu(key, xla.CpuLaunch(compiled.launch, launcher.entry, launcher.scratch_bytes, threads))
+    xla.add_cpu(key, xla.CpuLaunch(compiled.launch, *launcher.native_kernel, threads))
     return key
 
 
