@@ -18,7 +18,7 @@ from tegula.backends.cpu.elementwise import lowered_element
 from tegula.backends.cpu.kernel_state import KernelState
 from tegula.backends.cpu.lanes import Index, Uniform, Varying, dense
 from tegula.backends.cpu.live_extents import live_depth, live_result
-from tegula.backends.cpu.moves import Conversion, fill, in_memory, renamed_held, source_load, transpose_block
+from tegula.backends.cpu.moves import Conversion, fill, in_memory, renamed_held, source_load, step_addresses, transpose_block
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.prefetch import Footprint
 from tegula.backends.cpu.scratch import Held
@@ -300,9 +300,9 @@ def _pack(
     lanes, words = code.machine.vector_bytes // size, depth // arithmetic.group
     columns = min(microkernel.most_columns(code.machine, arithmetic), -(-width // lanes) * lanes)
     count = batches[0] if batches else 1
-    panels = _Panels(
-        kernel, kernel.scratch.allocate(arithmetic.word, (count, -(-width // columns), words, columns))
-    )
+    # A spare row keeps the panels of a deep tile from all starting in one set of the cache.
+    padded = count, -(-width // columns), words + 1, columns
+    panels = _Panels(kernel, kernel.scratch.allocate(arithmetic.word, padded))
 
     if kernel.natural_axis(b) == k_axis and words >= lanes and width % lanes == 0:
         source, strides = in_memory(kernel, b, k_axis, arithmetic.operand, convert)
@@ -336,21 +336,27 @@ def _pack(
             value = nest.dense(b, nest.vector(row.moved(k_axis, k), n_axis, column, lanes, valid))
             return convert(value) if convert else value
 
-        def pack(row: Index, word: Int, column: Int, valid: int) -> None:
+        def pack(row: Index, word: Int, panel: Int, within: int, valid: int) -> None:
+            column = code.add(code.mul(panel, columns), within)
             first, bits = code.mul(word, arithmetic.group), 8 * ir.size_of(arithmetic.operand)
             value, *others = (read(row, code.add(first, at), column, valid) for at in range(arithmetic.group))
             for at, other in enumerate(others, 1):
                 low, high = (code.resize(part, "i32", signed=False) for part in (value, other))
                 value = code.op(ir.OrIOp, low, code.mul(high, 1 << bits * at))
-            code.store(panels.pointer(row.coordinates[0] if batches else 0, word, column), value)
+            place = row.coordinates[0] if batches else 0, panel, word, within
+            code.store(kernel.scratch.pointer(panels.held, place), value)
+
+        def pack_panel(row: Index, word: Int, panel: Int, count: int) -> None:
+            for within in range(0, count, lanes):
+                pack(row, word, panel, within, min(lanes, count - within))
 
         def pack_row(row: Index, word: Int) -> None:
-            whole = width - width % lanes
-            if whole:
-                nest.loop(0, code.min(whole, live_columns), lanes, lambda at, _: pack(row, word, at, lanes))
-            if whole < width:
-                pack(row, word, whole, width - whole)
+            whole, rest = divmod(width, columns)
+            live = code.min(whole, code.div(code.add(live_columns, columns - 1), columns))
+            nest.loop(0, live, 1, lambda panel, _: pack_panel(row, word, panel, columns))
+            pack_panel(row, word, whole, rest)
 
+        step_addresses(nest, [b])
         nest.rows(
             shape,
             [k_axis, n_axis],
