@@ -201,6 +201,18 @@ class CpuBuilder(ir.Builder):
         attributes = {"rw": self._i32(int(write)), "hint": self._i32(nearness), "cache": self._i32(1)}
         self.create("llvm.intr.prefetch", [pointer], attributes=attributes)
 
+    def pinned(self, vector: ir.Value) -> ir.Value:
+        """The same x86 register. LLVM computes it before the loads that follow, and emits nothing for this."""
+        unit = ir.mlir.UnitAttr.get()
+        return self.op(
+            "llvm.inline_asm",
+            vector,
+            type=vector.type,
+            asm_string="",
+            constraints="=x,0",
+            has_side_effects=unit,
+        )
+
     @staticmethod
     def _i32(number: int) -> Any:
         return ir.mlir.IntegerAttr.get(ir.make_type("i32"), number)

@@ -18,9 +18,17 @@ from tegula.backends.cpu.elementwise import lowered_element
 from tegula.backends.cpu.kernel_state import KernelState
 from tegula.backends.cpu.lanes import Index, Uniform, Varying, dense
 from tegula.backends.cpu.live_extents import live_depth, live_result
-from tegula.backends.cpu.moves import Conversion, fill, in_memory, renamed_held, source_load, step_addresses, transpose_block
+from tegula.backends.cpu.moves import (
+    Conversion,
+    fill,
+    in_memory,
+    renamed_held,
+    source_load,
+    step_addresses,
+    transpose_block,
+)
 from tegula.backends.cpu.nests import Nest, in_versions
-from tegula.backends.cpu.prefetch import Footprint
+from tegula.backends.cpu.prefetch import LINE_BYTES, Rows
 from tegula.backends.cpu.scratch import Held
 from tegula.backends.cpu.thin_dot import ThinDot, is_thin, may_have_one_row
 from tegula.errors import CompilationError
@@ -113,7 +121,7 @@ class _DotLowering:
         self.result = result
         if not self._starts_at_zero and kernel.held.get(start) != self.result:
             fill(kernel, self.result, start)
-        most_rows = microkernel.most_rows(kernel.code.machine, arithmetic, self._panels.columns)
+        most_rows = microkernel.most_rows(kernel.code.machine, arithmetic, self._panels.columns, self._depth)
         self._row_blocks = -(-self._height // most_rows)
 
     def _flip_top_bits(self, vector: ir.Value) -> ir.Value:
@@ -129,14 +137,18 @@ class _DotLowering:
         Nest(self._kernel).everywhere(zeros.shape, 0, lanes, lambda at: scratch.write(zeros, at, shifted))
 
         def measure(column: Int, _: object) -> None:
-            shape = microkernel.BlockShape(1, panels.columns, panels.held.strides[2], 0, True)
+            shape = microkernel.BlockShape(
+                1, panels.columns, self._depth // 4, panels.held.strides[2], 0, True
+            )
             operands = (
                 scratch.pointer(zeros),
                 0,
                 panels.pointer(batch, 0, column),
                 scratch.pointer(excess, [column]),
             )
-            microkernel.multiply(code, self._arithmetic, shape, self._live_words, *operands)
+            microkernel.multiply(
+                code, self._arithmetic, shape, self._live_words, *operands, microkernel.Sweep()
+            )
 
         def subtract(index: Index) -> None:
             along = index._replace(coordinates=index.coordinates[1:], axis=index.axis and 0)
@@ -202,44 +214,40 @@ class _DotLowering:
             )
             is_ordinary = denormals.is_within(code, found, self._allowance)
 
-        def block(column: Int, columns: int) -> None:
-            self._prefetch(
-                code.add(code.mul(batch, self._row_blocks), number),
-                row,
-                count,
-                code.div(column, panels.columns),
-            )
+        def sweep(first: int, columns: int, most: int, live: Int, coming: list[Rows]) -> None:
             shape = microkernel.BlockShape(
-                count, columns, panels.held.strides[2], result.strides[-2], self._starts_at_zero
+                count,
+                columns,
+                self._depth // self._arithmetic.group,
+                panels.held.strides[2],
+                result.strides[-2],
+                self._starts_at_zero,
             )
-            cells = self._kernel.scratch.pointer(result, (batch, row, column)[-len(result.shape) :])
-            right = panels.pointer(batch, 0, column)
-            operands = shape, self._live_words, left, stride, right, cells
+            cells = self._kernel.scratch.pointer(result, (batch, row, first)[-len(result.shape) :])
+            operands = shape, self._live_words, left, stride, panels.pointer(batch, 0, first), cells
+            along = microkernel.Sweep(live, most, panels.held.strides[1], coming)
             code.choose(
                 is_ordinary,
-                lambda: microkernel.multiply(code, self._arithmetic, *operands),
-                lambda: microkernel.multiply(code, microkernel.EXACT_BF16_PAIRS, *operands),
+                lambda: microkernel.multiply(code, self._arithmetic, *operands, along),
+                lambda: microkernel.multiply(code, microkernel.EXACT_BF16_PAIRS, *operands, along),
             )
 
-        whole = self._width - self._width % panels.columns
+        coming = self._coming(code.add(code.mul(batch, self._row_blocks), number), row, count)
+        whole, rest = divmod(self._width, panels.columns)
         if whole:
-            code.repeat(
-                0,
-                code.min(whole, self._live_columns),
-                panels.columns,
-                lambda at, _: block(at, panels.columns),
-            )
-        if whole < self._width:
-            code.choose(
-                code.test("slt", whole, self._live_columns), lambda: block(whole, self._width - whole)
-            )
+            live = code.min(whole, self._ceil(self._live_columns, panels.columns))
+            sweep(0, panels.columns, whole, live, coming)
+        if rest:
+            first = self._width - rest
+            is_live = code.test("slt", first, self._live_columns)
+            code.choose(is_live, lambda: sweep(first, rest, 1, 1, [] if whole else coming))
 
-    def _prefetch(self, number: Int, row: Int, count: int, panel: Int) -> None:
-        code, prefetcher, panels = self._code, self._kernel.prefetcher, self._panels.held.shape[1]
-        steps = self.matrices * self._row_blocks * panels
-        prefetcher.in_dot(self._op, code.add(code.mul(number, panels), panel), steps, self._borrowed_load)
+    def _coming(self, number: Int, row: Int, count: int) -> list[Rows]:
+        """What to prefetch during a block of rows."""
+        code, prefetcher = self._code, self._kernel.prefetcher
+        coming = prefetcher.in_dot(self._op, number, self.matrices * self._row_blocks, self._borrowed_load)
         if self._borrowed_load is None:
-            return
+            return coming
         # The rows of A that come soon: further down this tile, then at the top of the next.
         stride, row_bytes = self._strides[-2], self._depth * ir.size_of(self._arithmetic.operand)
         row = code.add(row, count * -(-_LEAD_MULTIPLIES // (count * self._width * self._depth)))
@@ -247,7 +255,7 @@ class _DotLowering:
         if following := prefetcher.footprints.get(self._borrowed_load):
             wrapped = code.add(following.first, code.mul(code.sub(row, self._height), stride))
             first = code.select(code.test("slt", code.integer(row), self._height), first, wrapped)
-        prefetcher.part(Footprint(first, (count, row_bytes), [stride, 1], 1, 1), panel, panels)
+        return [Rows(first, stride, count, row_bytes + LINE_BYTES), *coming]
 
 
 def _conversion(

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tegula import ir
 from tegula.backends.cpu.code import CpuBuilder, Int, vector_type, width_of
 from tegula.backends.cpu.machine import Machine
+from tegula.backends.cpu.prefetch import Rows
 
 _SMALL_BLOCK = 12
 """In vectors. With no more, a loop's own instructions and the wait for the accumulator show."""
+_SHORT_DEPTH = 128
+_BURST = 4
+"""Prefetches that a block may make at once. More misses than that would stall it."""
 
 
 class Arithmetic(NamedTuple):
@@ -57,6 +62,7 @@ def choose_arithmetic(machine: Machine, op: ir.DotOp) -> Arithmetic:
 class BlockShape(NamedTuple):
     rows: int
     columns: int
+    most_depth: int
     panel_bytes: int
     """From one step of K to the next, in the packed B."""
     accumulator_bytes: int
@@ -64,15 +70,29 @@ class BlockShape(NamedTuple):
     starts_at_zero: bool
 
 
+class Sweep(NamedTuple):
+    """Blocks side by side, one for each panel of B."""
+
+    panels: Int = 1
+    most_panels: int = 1
+    panels_apart: int = 0
+    """In bytes."""
+    coming: Sequence[Rows] = ()
+    """Prefetched on the way."""
+
+
 def most_columns(machine: Machine, arithmetic: Arithmetic) -> int:
     return machine.vector_bytes // ir.size_of(arithmetic.total) * (4 if machine.vector_registers == 32 else 2)
 
 
-def most_rows(machine: Machine, arithmetic: Arithmetic, columns: int) -> int:
+def most_rows(machine: Machine, arithmetic: Arithmetic, columns: int, depth: int) -> int:
     """As many as leave registers for a row of B, one element of A and a product."""
     vectors = -(-columns * ir.size_of(arithmetic.total) // machine.vector_bytes)
     fused = (machine.has_fma and ir.is_float(arithmetic.total)) or arithmetic.group == 4
-    return min(8, (machine.vector_registers - vectors - (1 if fused else 2)) // vectors)
+    most = min(8, (machine.vector_registers - vectors - (1 if fused else 2)) // vectors)
+    # Zen 3 reaches its peak with eight sums at once, and with twelve loses 18 cycles at each block's start.
+    is_short = machine.cpu == "znver3" and ir.is_float(arithmetic.total) and depth <= _SHORT_DEPTH
+    return min(most, 8 // vectors) if is_short else most
 
 
 def multiply(
@@ -84,15 +104,32 @@ def multiply(
     a_stride: Int,
     b: ir.Value,
     c: ir.Value,
+    sweep: Sweep,
 ) -> None:
-    """`c += a @ b` over `depth` words, for rows of A that are `a_stride` bytes apart and a panel of B."""
-    fixed = [number if isinstance(number, int) else None for number in (depth, a_stride)]
+    """`c += a @ b` over `depth` words, for rows of A that are `a_stride` bytes apart and panels of B."""
+    numbers = [
+        depth,
+        a_stride,
+        sweep.panels,
+        *(x for rows in sweep.coming for x in (rows.first, rows.stride)),
+    ]
+    fixed = [number if isinstance(number, int) else None for number in numbers]
 
-    def body(depth: ir.Value, a: ir.Value, a_stride: ir.Value, b: ir.Value, c: ir.Value) -> None:
-        _multiply(code, arithmetic, shape, fixed[0] or depth, a, fixed[1] or a_stride, b, c)
+    def body(a: ir.Value, b: ir.Value, c: ir.Value, *passed: ir.Value) -> None:
+        given = iter(passed)
+        depth, a_stride, panels, *places = (next(given) if x is None else x for x in fixed)
+        coming = [Rows(*places[2 * at : 2 * at + 2], *rows[2:]) for at, rows in enumerate(sweep.coming)]
 
-    arguments = [code.integer(depth), a, code.integer(a_stride), b, c]
-    code.call_shared(("dot", arithmetic, shape, *fixed), arguments, body)
+        def block(panel: Int, _: object) -> None:
+            right = code.pointer(code.mul(panel, sweep.panels_apart), b)
+            cells = code.pointer(code.mul(panel, shape.columns * ir.size_of(arithmetic.total)), c)
+            parts = [rows.part(code, panel, sweep.most_panels) for rows in coming]
+            _multiply(code, arithmetic, shape, depth, a, a_stride, right, cells, parts)
+
+        code.repeat(0, panels, 1, block)
+
+    key = "dot", arithmetic, shape, *fixed, sweep[1:3], *(rows[2:] for rows in sweep.coming)
+    code.call_shared(key, [a, b, c, *(x for x in numbers if not isinstance(x, int))], body)
 
 
 def _multiply(
@@ -104,6 +141,7 @@ def _multiply(
     a_stride: Int,
     b: ir.Value,
     c: ir.Value,
+    coming: list[Rows],
 ) -> None:
     size = ir.size_of(arithmetic.total)
     lanes = code.machine.vector_bytes // size
@@ -124,9 +162,16 @@ def _multiply(
     else:
         initial = [code.load(pointer, arithmetic.total, lanes, mask) for pointer, mask in cells]
     unrolled = 4 if len(cells) <= _SMALL_BLOCK else 1
+    # LLVM would put two updates of one register close together, and so few have nothing to fill the wait.
+    keeps_order = unrolled > 1 and code.machine.vector_registers == 16
     if unrolled > 1 and not shape.starts_at_zero:
         for row in range(shape.rows):  # Of the block that comes next.
             code.prefetch(code.pointer(row * shape.accumulator_bytes + shape.columns * size, c), 3)
+    can_spread = unrolled > 1 and arithmetic != EXACT_BF16_PAIRS
+    spread = [part for part in coming if can_spread and part.rows == 1 and part.lines > _BURST][:2]
+    for part in coming:
+        if not any(part is x for x in spread):
+            part.fetch(code)
     rows = [code.pointer(code.mul(a_stride, row), a) for row in range(shape.rows)]
 
     def step(k: Int, totals: list[ir.Value]) -> list[ir.Value]:
@@ -135,9 +180,8 @@ def _multiply(
         remaining, updated = iter(totals), []
         for row in rows:
             left = code.splat(code.load(code.pointer(along, row), arithmetic.word), lanes)
-            updated += [
-                accumulate(code, arithmetic, next(remaining), left, column, lanes) for column in right
-            ]
+            sums = [accumulate(code, arithmetic, next(remaining), left, column, lanes) for column in right]
+            updated += map(code.pinned, sums) if keeps_order else sums
         return updated
 
     def half_step(half: Int, totals: list[ir.Value]) -> list[ir.Value]:
@@ -164,6 +208,8 @@ def _multiply(
     else:
 
         def steps(first: Int, totals: list[ir.Value]) -> list[ir.Value]:
+            for part in spread:
+                part.part(code, code.div(first, unrolled), max(1, shape.most_depth // unrolled)).fetch(code)
             for at in range(unrolled):
                 totals = step(code.add(first, at), totals)
             return totals

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from tegula import ir
@@ -14,6 +14,52 @@ from tegula.backends.cpu.scratch import packed_strides
 
 LINE_BYTES = 64
 _SECOND_LEVEL = 2
+_MOST_UNROLLED = 10
+
+
+def _share(code: CpuBuilder, rows: int, length: int, step: Int, steps: int) -> tuple[Int, Int, int, int]:
+    """Whole rows, or a piece of one: the first row, the offset in it, the number of rows, and the bytes."""
+    if (pieces := steps // rows) > 1:
+        length, row = -(-length // pieces), code.min(code.div(step, pieces), rows - 1)
+        return row, code.mul(code.rem(step, pieces), length), 1, length
+    count = -(-rows // steps)
+    return code.min(code.div(code.mul(step, rows), steps), rows - count), 0, count, length
+
+
+class Rows(NamedTuple):
+    """Bytes to fetch."""
+
+    first: Int
+    stride: Int
+    rows: int
+    length: int
+
+    @property
+    def lines(self) -> int:
+        return self.rows * -(-self.length // LINE_BYTES)
+
+    def part(self, code: CpuBuilder, step: Int, steps: int) -> Rows:
+        """One of `steps` nearly equal parts."""
+        if self.rows == 1:
+            length = -(-self.length // steps)
+            return Rows(code.add(self.first, code.mul(step, length)), 0, 1, length)
+        row, offset, count, length = _share(code, self.rows, self.length, step, steps)
+        first = code.add(code.add(self.first, offset), code.mul(row, self.stride))
+        return Rows(first, self.stride, count, length)
+
+    def fetch(self, code: CpuBuilder) -> None:
+        def each(stop: int, step: int, body: Callable[[Int], None]) -> None:
+            if self.lines > _MOST_UNROLLED:
+                code.repeat(0, stop, step, lambda at, _: body(at))
+                return
+            for at in range(0, stop, step):
+                body(at)
+
+        def fetch_row(row: Int) -> None:
+            start = code.pointer(code.add(self.first, code.mul(row, self.stride)))
+            each(self.length, LINE_BYTES, lambda at: code.prefetch(code.pointer(at, start), _SECOND_LEVEL))
+
+        each(self.rows, 1, fetch_row)
 
 
 class Footprint(NamedTuple):
@@ -33,12 +79,17 @@ class Footprint(NamedTuple):
     def rows(self) -> int:
         return math.prod(self.shape) // self.shape[self.inner]
 
-
-def prefetch_lines(code: CpuBuilder, row_start: Int, first: Int, count: int) -> None:
-    for line in range(count):
-        code.prefetch(
-            code.pointer(code.add(row_start, code.mul(code.add(first, line), LINE_BYTES))), _SECOND_LEVEL
-        )
+    def part(self, code: CpuBuilder, step: Int, steps: int) -> Rows:
+        """One of `steps` nearly equal parts."""
+        outer = [axis for axis, size in enumerate(self.shape) if axis != self.inner and size > 1]
+        # A row need not start on a line.
+        row, offset, count, length = _share(code, self.rows, self.row_bytes + LINE_BYTES, step, steps)
+        address = code.add(self.first, offset)
+        for axis in reversed(outer):
+            coordinate = row if axis == outer[0] else code.rem(row, self.shape[axis])
+            address = code.add(address, code.mul(coordinate, self.strides[axis]))
+            row = code.div(row, self.shape[axis])
+        return Rows(address, self.strides[outer[-1]] if outer else 0, count, length)
 
 
 class Prefetcher:
@@ -95,7 +146,7 @@ class Prefetcher:
             for axis, coordinate in enumerate(coordinates):
                 if axis != footprint.inner:
                     address = code.add(address, code.mul(coordinate, footprint.strides[axis]))
-            prefetch_lines(code, address, 0, 1)
+            code.prefetch(code.pointer(address), _SECOND_LEVEL)
 
     def in_rows(self, anchor: ir.ReduceOp, vectors: list[Index], across: int) -> None:
         """At a vector of each of several neighbours along `across`. They take turns at fetching a line."""
@@ -112,30 +163,9 @@ class Prefetcher:
         for index in vectors[::turns]:
             self.in_nest(anchor, index.moved(across, code.add(index.coordinates[across], turn)))
 
-    def in_dot(self, dot: ir.DotOp, step: Int, steps: int, skipped: ir.LoadOp | None) -> None:
-        """Before one of a dot's `steps` calls of the microkernel."""
+    def in_dot(self, dot: ir.DotOp, step: Int, steps: int, skipped: ir.LoadOp | None) -> list[Rows]:
+        """What to fetch during one of a dot's `steps` blocks of rows."""
         if dot not in self._dots:
-            return
-        for load, footprint in self._small_footprints()[self._dots.index(dot) :: len(self._dots)]:
-            if skipped is None or load != skipped:
-                self.part(footprint, step, steps)
-
-    def part(self, footprint: Footprint, step: Int, steps: int) -> None:
-        code = self._code
-        per_row = -(-footprint.row_bytes // LINE_BYTES) + 1  # A row need not start on a line.
-        lines = per_row * footprint.rows
-        share = -(-lines // steps)
-
-        def fetch(line: Int, _: object) -> None:
-            row, address = code.div(line, per_row), footprint.first
-            outer = [
-                axis for axis, size in enumerate(footprint.shape) if axis != footprint.inner and size > 1
-            ]
-            for axis in reversed(outer):
-                coordinate = row if axis == outer[0] else code.rem(row, footprint.shape[axis])
-                address = code.add(address, code.mul(coordinate, footprint.strides[axis]))
-                row = code.div(row, footprint.shape[axis])
-            prefetch_lines(code, address, code.rem(line, per_row), 1)
-
-        start = code.mul(step, share)
-        code.repeat(start, code.min(code.add(start, share), lines), 1, fetch)
+            return []
+        own = self._small_footprints()[self._dots.index(dot) :: len(self._dots)]
+        return [each.part(self._code, step, steps) for load, each in own if load != skipped]

@@ -93,9 +93,10 @@ class ThinDot:
 
     def _prefetch(self, matrix: Index, step: Int, steps: int) -> None:
         first = self._code.mul(matrix.coordinates[0], steps) if self._batches else 0
-        self.kernel.prefetcher.in_dot(
+        for rows in self.kernel.prefetcher.in_dot(
             self.op, self._code.add(first, step), steps * math.prod(self._batches), None
-        )
+        ):
+            rows.fetch(self._code)
 
     def _read_result(self, index: Index) -> ir.Value:
         return dense(self._code, self.kernel.scratch.read(self.result, index), index.width)
