@@ -112,7 +112,7 @@ def launches(scale):
     yield add.add(row[0], row[0], row[0].copy(), row.size)
     yield softmax.softmax(row, row.copy())
     yield layer_norm.layer_norm(row, row[0], row[0], row.copy())
-    yield matmul.matmul(square, square, square.copy(), (128 * scale, 128 * scale, 64 * scale))
+    yield matmul.matmul(square, square, square.copy(), (96 * scale, 128 * scale, 64 * scale))
     yield attention.attention(heads, heads, heads, heads.copy(), (128 * scale, 128 * scale))
 
 

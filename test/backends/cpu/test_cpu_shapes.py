@@ -83,3 +83,13 @@ def test_a_dot_may_take_its_accumulator_transposed(rng):
     for _ in range(2):
         expected = expected + expected.T @ x
     np.testing.assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize("gap", [0, 4])
+def test_a_streamed_transpose_within_one_storage(gap):
+    rows, cols = 1000, host_caches().last // 4000
+    memory = np.arange(2 * rows * cols + gap, dtype=np.int32)
+    x, out = memory[: rows * cols].reshape(rows, cols), memory[rows * cols + gap :].reshape(cols, rows)
+    kernel = transpose_kernel[16, tegula.cdiv(cols, 64)](x, out, rows, cols, 64, 64)
+    assert np.array_equal(out, np.arange(x.size).reshape(x.shape).T)
+    assert kernel.metadata.cpu.scratch_bytes < 3 * 64 * 64 * 4, "the tile is held already transposed"

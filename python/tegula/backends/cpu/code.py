@@ -202,7 +202,7 @@ class CpuBuilder(ir.Builder):
         self.create("llvm.intr.prefetch", [pointer], attributes=attributes)
 
     def pinned(self, vector: ir.Value) -> ir.Value:
-        """The same x86 register. LLVM computes it before the loads that follow, and emits nothing for this."""
+        """The same x86 register, at no cost. LLVM computes it before the loads that follow."""
         unit = ir.mlir.UnitAttr.get()
         return self.op(
             "llvm.inline_asm",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tegula import ir
 from tegula.analysis.address.strides import source_axes
 from tegula.backends.cpu.code import CpuBuilder
-from tegula.backends.cpu.elementwise import ElementwiseLowering, lowered_element
+from tegula.backends.cpu.elementwise import ElementwiseLowering, has_rule, lowered_element
 from tegula.backends.cpu.plan import READS_HELD_SOURCE, FusionPlan, is_fusible
 from tegula.backends.cpu.prefetch import Prefetcher
 from tegula.backends.cpu.row_locks import RowLocks
@@ -26,6 +26,8 @@ class KernelState:
     fault: ir.Value
     """Points to the `TegulaFault`."""
     grid: list[ir.Value]
+    arguments: list[ir.Value]
+    """The kernel's own, in the tile dialect."""
     prefetcher: Prefetcher
     """Of the block that is being lowered."""
     locks: RowLocks
@@ -79,6 +81,19 @@ class KernelState:
         if isinstance(op, READS_HELD_SOURCE) or not is_fusible(op):
             return last_axis(ir.shape_of(tile))
         return next((axis for x in op.operands if (axis := self.natural_axis(x, seen)) is not None), None)
+
+    def stored_axis(self, tile: ir.Value) -> int | None:
+        """The axis along which `tile` is stored, if that is all that becomes of it."""
+        users = list(ir.users_of(tile))
+        if len(users) != 1 or isinstance(user := users[0], ir.BroadcastOp):
+            return None
+        if isinstance(user, ir.StoreOp):
+            return self.plan.strides.contiguous_axis(user.pointer)
+        axes = source_axes(user)
+        if (axes is None and not has_rule(user)) or self.plan.is_held(user.result):
+            return None
+        axis = self.stored_axis(user.result)
+        return axis if axes is None or axis is None else axes[axis]
 
     def lanes_for(self, roots: Iterable[ir.Value]) -> int:
         """How many lanes fill a register with the data of a nest. Narrow types count as 32 bits."""

@@ -30,8 +30,7 @@ class CpuLauncher:
         try:
             record = self._pool.run_grid(*self.native_kernel, slots, grid, threads)
         except MemoryError:
-            raise LaunchError(
-                f"no memory for the {self._metadata.cpu.scratch_bytes} bytes of scratch of {self._metadata.name}"
-            ) from None
+            name, size = self._metadata.name, self._metadata.cpu.scratch_bytes
+            raise LaunchError(f"no memory for the {size} bytes of scratch of {name}") from None
         if record is not None:
             raise fault_error(self._metadata, record)

@@ -27,7 +27,7 @@ from tegula.backends.cpu.lookahead import look_ahead
 from tegula.backends.cpu.machine import Machine
 from tegula.backends.cpu.nests import Nest
 from tegula.backends.cpu.passes import before_lowering
-from tegula.backends.cpu.plan import FUSIBLE, FusionPlan
+from tegula.backends.cpu.plan import FUSIBLE, FusionPlan, Hold
 from tegula.backends.cpu.prefetch import Prefetcher
 from tegula.backends.cpu.row_locks import RowLocks
 from tegula.backends.cpu.scratch import Scratch
@@ -64,6 +64,7 @@ def lower_to_vectors(module: ir.Module, metadata: Metadata, machine: Machine) ->
             metadata,
             fault,
             sizes,
+            ir.arguments_of(source.body),
             Prefetcher(code),
             RowLocks(code, plan, scratch, arguments),
         )
@@ -125,7 +126,8 @@ def _lower_fusible(kernel: KernelState, op: ir.Operation) -> None:
     if not ir.shape_of(result):
         kernel.scalars[result] = dense(kernel.code, Nest(kernel).compute(op, Index()), 0)
     elif plan.is_held(result) and not any(result in tiles for tiles in plan.written_by.values()):
-        target = kernel.allocate(result)
+        is_in_transit = plan.decisions[result] is Hold.OVERWRITTEN
+        target = kernel.allocate(result, inner_axis=kernel.stored_axis(result) if is_in_transit else None)
         moves.fill(kernel, target, result)
         kernel.held[result] = target
 

@@ -57,6 +57,7 @@ class Nest:
         self._run_start: Int = 0
         self._splits: dict[tuple[ir.Value, Index], Split] = {}
         """Those that the present run was cut for, by the tile and where in it the run starts."""
+        self._steady: Container[tuple[ir.Value, Index]] = ()
         self._true_masks: Container[tuple[ir.Value, Index]] = ()
         self._levels = [_Level()]
         self._depths: dict[ir.Value, int] = {}
@@ -162,7 +163,9 @@ class Nest:
         def run(start: ir.Value) -> ir.Value:
             origin = row.moved(axis, start)
             self._run_start, self._splits = start, runs.splits_from(origin)
-            end = code.min(size, code.add(start, runs.length(origin, size, self.dense)))
+            self._steady = runs.steady_from(origin)
+            is_wanted, length = runs.guarded(origin, size, self.dense)
+            end = code.min(size, code.add(start, code.min(length, runs.length(origin, size, self.dense))))
             first, last = (code.add(start, distance) for distance in runs.unmasked(origin, size, self.dense))
             last = code.sub(code.min(last, end), width)
 
@@ -173,7 +176,7 @@ class Nest:
                     index = index._replace(
                         inside=code.compare("slt", code.numbers(range(width), "i32"), left)
                     )
-                self._true_masks = () if is_masked else runs.bounds_from(origin)
+                self._true_masks = runs.guards_from(origin) | ({} if is_masked else runs.bounds_from(origin))
                 with self._inside(at):
                     body(index)
 
@@ -181,7 +184,7 @@ class Nest:
                 is_plain = code.all_of([code.test("sle", first, at), code.test("sle", at, last)])
                 code.if_else(is_plain, lambda: visit(at, False), lambda: visit(at, True))
 
-            code.repeat(start, end, width, step)
+            code.choose(is_wanted, lambda: code.repeat(start, end, width, step))
             return end
 
         def advance(state: list[ir.Value]) -> list[ir.Value]:
@@ -234,6 +237,8 @@ class Nest:
         start = Index(index.moved(axis, self._run_start).coordinates)
         if (tile, start) in self._true_masks:
             return Uniform(self.code.constant(1, "i1"))
+        if (tile, start) in self._steady:
+            return Uniform(self.dense(tile, start))
         if (split := self._splits.get((tile, start))) is None:
             return None
         first = self.dense(tile, start)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from tegula import ir
 from tegula.backends.cpu.access import active_lanes
 from tegula.backends.cpu.code import Int, width_of
+from tegula.backends.cpu.combiners import Combiner, Values, for_reduction
 from tegula.backends.cpu.kernel_state import KernelState, last_axis
 from tegula.backends.cpu.lanes import Index, Varying
 from tegula.backends.cpu.mixed_axes import common_axis, loads_along
@@ -19,61 +20,12 @@ from tegula.backends.cpu.nests import Nest, in_versions, vector_width
 from tegula.backends.cpu.scratch import Held
 from tegula.backends.cpu.stores import writer
 
-Values = list[ir.Value]
 _Prefetch = Callable[[list[Index]], None]
 
 _CHEAP_BODY = 8  # Up to this cost, a combiner's latency would limit the loop, so several chains run.
 _LARGEST_COPIED_BODY = 12
 _MOST_ROWS = 8  # Each is a stream of its own, and a core reads memory fastest from several.
 _STREAM_BYTES, _LONG_ROW_BYTES = 2048, 256
-_IDENTITIES: dict[type[ir.Operation], float] = {
-    **dict.fromkeys([ir.AddIOp, ir.OrIOp, ir.XOrIOp], 0),
-    ir.AddFOp: -0.0,
-    ir.MulFOp: 1.0,
-    ir.MaxNumFOp: math.nan,
-    ir.MinNumFOp: math.nan,
-    ir.MaximumFOp: -math.inf,
-    ir.MinimumFOp: math.inf,
-}
-
-
-class _VectorCombiner:
-    def __init__(self, kernel: KernelState, op: ir.Combining) -> None:
-        self._kernel = kernel
-        self._arguments, self._combined = ir.arguments_of(op.body), op.end.values
-        self._ops = ir.operations_of(op.body)[:-1]
-
-    def __call__(self, left: Sequence[ir.Value], right: Sequence[ir.Value]) -> Values:
-        kernel, width = self._kernel, width_of(left[0])
-        values = dict(zip(self._arguments, [*left, *right], strict=True))
-
-        def read(value: ir.Value) -> ir.Value:
-            return values[value] if value in values else kernel.code.splat(kernel.scalars[value], width)
-
-        for op in self._ops:
-            if isinstance(op, ir.ConstantOp):
-                values[op.result] = kernel.elementwise.constant(op.value, ir.element_of(op.result), width)
-            else:
-                values[op.result] = kernel.elementwise.lower(op, [read(operand) for operand in op.operands])
-        return [read(value) for value in self._combined]
-
-    def where(self, mask: ir.Value | None, left: Values, right: Values) -> Values:
-        """`left`, combined with `right` in the lanes of `mask`."""
-        combined = self(left, right)
-        if mask is None:
-            return combined
-        return [self._kernel.code.select(mask, new, old) for new, old in zip(combined, left, strict=True)]
-
-    def identity(self, width: int) -> Values | None:
-        """A start that changes nothing, which saves a copy of the loop's body for its first vectors."""
-        if len(self._ops) != 1:
-            return None
-        op = self._ops[0]
-        if set(op.operands) != set(self._arguments) or self._combined != op.results:
-            return None
-        if (number := _IDENTITIES.get(type(op))) is None:
-            return None
-        return [self._kernel.elementwise.constant(number, ir.element_of(op.result), width)]
 
 
 def _groups(values: Values, size: int) -> list[Values]:
@@ -85,12 +37,12 @@ def _lane_axis(kernel: KernelState, sources: Values) -> int | None:
     return last_axis(ir.shape_of(sources[0])) if natural is None else natural
 
 
-def _rows_together(op: ir.ReduceOp, width: int, cost: int) -> int:
+def _rows_together(op: ir.ReduceOp, state_size: int, width: int, cost: int) -> int:
     """Neighbouring rows share what is broadcast to them, and the shuffles that fold their lanes."""
     shape = ir.shape_of(op.results[0])
     if (axis := last_axis(shape)) is None or cost > _LARGEST_COPIED_BODY:
         return 1
-    count = math.gcd(shape[axis], width, _MOST_ROWS if len(op.sources) == 1 else _MOST_ROWS // 2)
+    count = math.gcd(shape[axis], width, _MOST_ROWS if state_size == 1 else _MOST_ROWS // 2)
     return count if count >= 4 and ir.shape_of(op.sources[0])[op.axis] >= width > 0 else 1
 
 
@@ -122,7 +74,7 @@ def _reduce(
     kernel: KernelState, op: ir.ReduceOp, lane_axis: int | None, on_the_way: dict[ir.Value, Held]
 ) -> None:
     sources, axis = op.sources, op.axis
-    shape, combine = ir.shape_of(sources[0]), _VectorCombiner(kernel, op)
+    shape, combine = ir.shape_of(sources[0]), for_reduction(kernel, op)
     riders = kernel.plan.riders.get(op, [])
     writers = [writer(kernel, rider) for rider in riders]
     lanes = kernel.lanes_for([*sources, *(rider.value for rider in riders)])
@@ -132,7 +84,7 @@ def _reduce(
     chains = 4 if cost <= (_LARGEST_COPIED_BODY if is_across else _CHEAP_BODY) else 1
     products = find_narrow_products(kernel, op, lanes) if lane_axis == axis else None
     width = products.width if products else vector_width(shape[axis], lanes)
-    together = _rows_together(op, width, 0 if products else cost)
+    together = _rows_together(op, combine.state_size, width, 0 if products else cost)
 
     def prefetch(vectors: list[Index]) -> None:
         for index in vectors:
@@ -148,9 +100,10 @@ def _reduce(
                 kernel.scratch.write(held, index, nest.lanes(tile, index))
             for write in writers:
                 write(nest, index)
-            return [nest.dense(source, index) for source in sources]
+            return combine.enter([nest.dense(source, index) for source in sources])
 
-        def finish(index: Index, values: Values) -> None:
+        def finish(index: Index, state: Values) -> None:
+            values = combine.leave(state)
             rest = index.coordinates[:axis] + index.coordinates[axis + 1 :]
             kept = (
                 Index(rest)
@@ -168,14 +121,18 @@ def _reduce(
                 return [value for index in moved for value in read(index)]
 
             def step(at: Int, totals: Values) -> Values:
-                pairs = zip(_groups(totals, len(sources)), _groups(read_all(at), len(sources)), strict=True)
+                pairs = zip(
+                    _groups(totals, combine.state_size),
+                    _groups(read_all(at), combine.state_size),
+                    strict=True,
+                )
                 return [value for pair in pairs for value in combine(*pair)]
 
             start = combine.identity(indices[0].width)
             totals = nest.loop(
                 0 if start else 1, shape[axis], 1, step, start * len(indices) if start else read_all(0)
             )
-            for index, values in zip(indices, _groups(totals, len(sources)), strict=True):
+            for index, values in zip(indices, _groups(totals, combine.state_size), strict=True):
                 finish(index, values)
 
         def along(index: Index) -> None:
@@ -220,7 +177,7 @@ class _Rows:
     """
 
     nest: Nest
-    combine: _VectorCombiner
+    combine: Combiner
     read: Callable[[Index], Values]
     axis: int
     size: int
@@ -299,7 +256,7 @@ class _Rows:
 
 def lower_scan(kernel: KernelState, op: ir.ScanOp) -> None:
     sources, axis, reverse = op.sources, op.axis, op.reverse
-    code, shape, combine = kernel.code, ir.shape_of(sources[0]), _VectorCombiner(kernel, op)
+    code, shape, combine = kernel.code, ir.shape_of(sources[0]), Combiner(kernel, op)
     lanes, lane_axis, size = kernel.lanes_for(sources), last_axis(shape), shape[axis]
     targets = [kernel.allocate(result) for result in op.results]
 
@@ -346,9 +303,7 @@ def lower_scan(kernel: KernelState, op: ir.ScanOp) -> None:
     kernel.held.update(zip(op.results, targets, strict=True))
 
 
-def _scan_lanes(
-    kernel: KernelState, combine: _VectorCombiner, values: Values, count: int, reverse: bool
-) -> Values:
+def _scan_lanes(kernel: KernelState, combine: Combiner, values: Values, count: int, reverse: bool) -> Values:
     """Prefixes within one vector, by doubling the reach."""
     code, width = kernel.code, width_of(values[0])
     for reach in (1 << level for level in range((count - 1).bit_length())):

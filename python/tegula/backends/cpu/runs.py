@@ -7,7 +7,7 @@ indices are true on one stretch of the run, which needs no masks.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
@@ -60,6 +60,18 @@ def split_of(op: ir.Operation | None) -> Split | None:
     return Split(op.lhs, 1 << number, False) if number <= 30 else None
 
 
+class _Reach(NamedTuple):
+    """Steps of a compared index, until it passes the other side and until it is its type's largest."""
+
+    to_change: Int
+    to_largest: Int
+
+
+def _is_upper(bound: ir.Value, counting: int) -> bool:
+    """Whether a comparison turns false as that operand grows."""
+    return (ir.made_by(bound, ir.CmpIOp).predicate[1] == "l") == (counting == 0)
+
+
 class Runs:
     def __init__(
         self, kernel: KernelState, roots: Sequence[ir.Value], axis: int, stores: Sequence[ir.PointerAccess]
@@ -70,6 +82,8 @@ class Runs:
         self._adopted: set[tuple[ir.Value, Path]] = set()
         self.splits: dict[tuple[ir.Value, Path], Split] = {}
         """Those whose dividends count up along the axis."""
+        self._steady: dict[tuple[ir.Value, Path], None] = {}
+        """Divisions of their quotients, which LLVM would not take out of a loop."""
         self._widened: dict[tuple[ir.Value, Path], None] = {}
         """Narrow indices in those dividends. A run also ends where one wraps."""
         self._bounds: dict[tuple[ir.Value, Path], int | None] = {}
@@ -84,9 +98,18 @@ class Runs:
             for split in self.splits.values()
         )
         """Not for the `cols % N` of a matrix's tile alone, which wraps only at its edge."""
-        if self.is_worthwhile:
-            for mask in self._masks:
-                self._find_bounds(*mask)
+        self._guards: dict[tuple[ir.Value, Path], int | None] = {}
+        """Bounds without which the nest has no effect. A run lies wholly inside them, or is skipped."""
+        if not self.is_worthwhile:
+            return
+        if len(stores) == 1 and isinstance(stores[0], ir.StoreOp) and stores[0].mask:
+            self._find_bounds(stores[0].mask, axis, ())
+            self._guards = {
+                key: side for key, side in self._bounds.items() if side is None or _is_upper(key[0], side)
+            }
+        for mask in self._masks:
+            self._find_bounds(*mask)
+        self._bounds = {key: side for key, side in self._bounds.items() if key not in self._guards}
 
     def are_long(self) -> Any:
         code, scalars = self._kernel.code, self._kernel.scalars
@@ -95,6 +118,9 @@ class Runs:
 
     def splits_from(self, start: Index) -> dict[tuple[ir.Value, Index], Split]:
         return _located(self.splits, start)
+
+    def steady_from(self, start: Index) -> Container[tuple[ir.Value, Index]]:
+        return _located(self._steady, start)
 
     def bounds_from(self, start: Index) -> dict[tuple[ir.Value, Index], int | None]:
         return _located(self._bounds, start)
@@ -116,30 +142,64 @@ class Runs:
             length = code.min(length, code.resize(left, "i64"))
         return length
 
+    def guards_from(self, start: Index) -> dict[tuple[ir.Value, Index], int | None]:
+        return _located(self._guards, start)
+
+    def guarded(self, start: Index, most: int, read: Reader) -> tuple[Any, Int]:
+        """Whether all guards hold at `start`, and for how long none changes."""
+        code, truths, length = self._kernel.code, [], most
+        for (tile, at), counting in self.guards_from(start).items():
+            truths.append(read(tile, at))
+            if counting is not None:
+                reach = self._reach(tile, at, counting, most, read)
+                length = code.min(
+                    length, code.select(truths[-1], reach.to_change, code.add(reach.to_largest, 1))
+                )
+        return code.all_of(truths), length
+
     def unmasked(self, start: Index, most: int, read: Reader) -> tuple[Int, Int]:
         """From how far into the run all bounds are true, and up to where."""
         code, first, end, always = self._kernel.code, 0, most, []
-
-        def gap(low: ir.Value, high: ir.Value) -> Int:
-            return code.resize(code.op(ir.MinUIOp, code.sub(high, low), code.constant(most, low.type)), "i64")
-
         for (tile, at), counting in self.bounds_from(start).items():
             holds = read(tile, at)
             if counting is None:
                 always.append(holds)
                 continue
-            op = ir.made_by(tile, ir.CmpIOp)
-            moving, fixed = (read(side, at) for side in ((op.rhs, op.lhs) if counting else (op.lhs, op.rhs)))
-            is_strict = op.predicate.endswith("t")
-            if (op.predicate[1] == "l") == (counting == 0):
+            reach = self._reach(tile, at, counting, most, read)
+            if _is_upper(tile, counting):
                 always.append(holds)
-                end = code.min(end, code.add(gap(moving, fixed), int(not is_strict)))
+                end = code.min(end, reach.to_change)
             else:
-                wait = code.add(gap(moving, fixed), int(is_strict))
-                first = code.max(first, code.select(holds, code.integer(0), wait))
-                largest = (1 << ir.bit_width(ir.element_of(moving)) - (op.predicate[0] == "s")) - 1
-                end = code.min(end, gap(moving, code.constant(largest, moving.type)))
+                first = code.max(first, code.select(holds, code.integer(0), reach.to_change))
+                if not self._is_capped(tile, counting):
+                    end = code.min(end, reach.to_largest)
         return first, code.select(code.all_of(always), code.integer(end), code.integer(0)) if always else end
+
+    def _is_capped(self, bound: ir.Value, counting: int) -> bool:
+        """Whether an upper bound of the same index ends the stretch before that can wrap around."""
+        op = ir.made_by(bound, ir.CmpIOp)
+        paths = {path for tile, path in self._bounds if tile == bound}
+        return paths <= {
+            path
+            for (tile, path), side in self._bounds.items()
+            if side is not None
+            and _is_upper(tile, side)
+            and (upper := ir.made_by(tile, ir.CmpIOp)).predicate[0] == op.predicate[0]
+            and (upper.lhs, upper.rhs)[side] == (op.lhs, op.rhs)[counting]
+        }
+
+    def _reach(self, bound: ir.Value, at: Index, counting: int, most: int, read: Reader) -> _Reach:
+        code, op = self._kernel.code, ir.made_by(bound, ir.CmpIOp)
+        moving, fixed = (read(side, at) for side in ((op.rhs, op.lhs) if counting else (op.lhs, op.rhs)))
+
+        def gap(high: ir.Value) -> Int:
+            return code.resize(
+                code.op(ir.MinUIOp, code.sub(high, moving), code.constant(most, high.type)), "i64"
+            )
+
+        changes_after = op.predicate.endswith("t") != _is_upper(bound, counting)
+        largest = (1 << ir.bit_width(ir.element_of(moving)) - (op.predicate[0] == "s")) - 1
+        return _Reach(code.add(gap(fixed), int(changes_after)), gap(code.constant(largest, moving.type)))
 
     def _search(self, tile: ir.Value, axis: int, path: Path, is_address: bool) -> None:
         op = ir.producer_of(tile)
@@ -187,6 +247,8 @@ class Runs:
             self.recomputed.add(tile)
             if axis is not None and self._stride(split.dividend, axis) == 1:
                 self.splits[tile, path] = split
+            elif axis is not None:
+                self._steady[tile, path] = None
             self._adopt(split.dividend, axis, path)
         elif isinstance(op, ir.ShapeOp) and (axes := source_axes(op)) is not None:
             self._adopt(op.source, None if axis is None else axes[axis], (*path, op))

@@ -15,7 +15,7 @@ from tegula.backends.cpu.kernel_state import KernelState, last_axis
 from tegula.backends.cpu.lanes import Index
 from tegula.backends.cpu.line_copies import copy_lines, is_copy_of_lines
 from tegula.backends.cpu.mixed_axes import loads_along
-from tegula.backends.cpu.moves import fill
+from tegula.backends.cpu.moves import fill, renamed_held
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.plan import ADDS
 from tegula.backends.cpu.streaming import bypasses_caches, suits_streaming
@@ -96,6 +96,8 @@ def _emit_store(kernel: KernelState, op: ir.StoreOp, may_stream: Any) -> None:
         staged = kernel.scratch.allocate(lowered_element(ir.element_of(tile)), shape, inner_axis=axis)
         fill(kernel, staged, tile)
         kernel.held[tile] = staged
+    elif renamed := renamed_held(kernel, tile):
+        kernel.held[tile] = renamed
 
     riders = kernel.plan.riders.get(op, [])
     writers = [*(writer(kernel, rider) for rider in riders), writer(kernel, op, may_stream)]

@@ -10,6 +10,7 @@ import math
 from typing import Any
 
 from tegula import ir
+from tegula.analysis.effects import ANYWHERE
 from tegula.backends.cpu.kernel_state import KernelState
 from tegula.backends.cpu.lanes import Index
 from tegula.backends.cpu.nests import Nest
@@ -36,9 +37,12 @@ def bypasses_caches(kernel: KernelState, op: ir.StoreOp) -> Any:
     if row_bytes(kernel, op) < 2 * LINE_BYTES:
         return False
     origins = plan.effects.origins(op.pointer)
-    is_tested = op in plan.tested_by and origins.isdisjoint(plan.reads)
-    if plan.effects.may_overlap(origins, plan.reads) and not is_tested:
+    sharers = [read for read in plan.reads if plan.effects.may_overlap(origins, frozenset({read}))]
+    if sharers and (ANYWHERE in origins | plan.reads or not origins.isdisjoint(plan.reads)):
         return False
+    # An update in place finds its lines in the cache. Another part of the same storage does not.
+    addresses = [kernel.scalars[argument] for argument in kernel.arguments]
+    apart = [code.test("ne", addresses[written], addresses[read]) for written in origins for read in sharers]
     total = math.prod(ir.shape_of(tile)) * ir.size_of(ir.element_of(tile))
     for count in kernel.grid:
         total = code.mul(total, code.resize(count, "i64"))
@@ -47,7 +51,7 @@ def bypasses_caches(kernel: KernelState, op: ir.StoreOp) -> Any:
             bounds = loop.lower, loop.upper, loop.step
             lower, upper, step = (code.resize(kernel.scalars[bound], "i64") for bound in bounds)
             total = code.mul(total, code.add(code.div(code.sub(code.sub(upper, lower), 1), step), 1))
-    return code.test("sle", code.machine.caches.last * 3 // 4, total)
+    return code.all_of([code.test("sle", code.machine.caches.last * 3 // 4, total), *apart])
 
 
 def suits_streaming(nest: Nest, op: ir.StoreOp, index: Index) -> Any:

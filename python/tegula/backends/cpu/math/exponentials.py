@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from tegula.backends.cpu.math import avx512
 from tegula.backends.cpu.math.coefficients import EXP, EXPM1
-from tegula.backends.cpu.math.lanes import Lanes, multiply_add, on_registers, polynomial, where
+from tegula.backends.cpu.math.lanes import Lanes, multiply_add, on_registers, polynomial, rarely, where
 
 LN2 = Fraction("0.693147180559945309417232121458176568075500134360255")
 LOG10_2 = Fraction("0.301029995663981195213738894724493026768189881462108")
@@ -46,16 +46,21 @@ def _by_table(x: Lanes, *, step: Fraction, halved: bool) -> Lanes:
 
 
 def _by_polynomial(x: Lanes, step: Fraction, halved: bool) -> Lanes:
-    # The power of two is applied as two factors, to reach both denormals and infinity. At the lower
-    # clamp the first is exactly zero, so exp(-inf) never underflows.
-    margin, negative = x.precision + 1, x.has_sign()
-    x = x.at_least(float(-(x.bias + margin) * step)).at_most(float((x.bias + 3) * step))
-    rounder = where(negative, x.like(x.rounder + x.bias + margin), x.rounder + x.bias - margin)
-    undo = where(negative, x.like(2.0 ** (-margin - halved)), 2.0 ** (margin - halved))
-    shifted = _in_steps(x, step, rounder)
-    rest, unit = _subtract_multiple(x, shifted - rounder, step), LN2 / step
-    terms = [float(Fraction(term) * unit**power) for power, term in enumerate((1, *EXP[x.width]))]
-    return polynomial(rest, terms) * power_of_two(shifted) * undo
+    # The polynomial is scaled down and the power of two up, so that their product reaches the denormals.
+    # At the clamp the power is exactly zero, so exp(-inf) never underflows.
+    margin = x.precision + 1
+    rounder, clamped = x.rounder + x.bias + margin, x.at_least(float(-(x.bias + margin) * step))
+    shifted = _in_steps(clamped, step, rounder)
+    rest, unit = _subtract_multiple(clamped, shifted - rounder, step), LN2 / step
+    terms = [Fraction(term) * unit**power for power, term in enumerate((1, *EXP[x.width]))]
+    small = polynomial(rest, [float(term / 2 ** (margin + halved)) for term in terms])
+    usual, is_huge = small * power_of_two(shifted), x > float((x.bias - margin) * step)
+
+    def near_overflow() -> Lanes:
+        huge = small * power_of_two(shifted - 2 * margin) * 2.0 ** (2 * margin)
+        return where(is_huge, where(x > float((x.bias + 3) * step), math.inf, huge), usual)
+
+    return rarely(is_huge, near_overflow, usual)
 
 
 def _exponential(x: Lanes, step: Fraction, halved: bool = False) -> Lanes:

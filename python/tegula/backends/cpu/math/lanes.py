@@ -262,6 +262,11 @@ def branch(condition: Lanes, then: Callable[[], Lanes], otherwise: Callable[[], 
     return emitter.wrap(emitter.builder.if_else(condition.value, *sides)[0])
 
 
+def rarely(needed: Lanes, mended: Callable[[], Lanes], usual: Lanes) -> Lanes:
+    """`mended` if any lane needs it. A vector with none pays for one branch."""
+    return branch(needed.any().intrinsic("expect", 0), mended, lambda: usual)
+
+
 def lane_by_lane(function: Callable[..., Lanes], operands: Sequence[Lanes], result: str) -> Lanes:
     """A loop that applies a function of scalars to each lane."""
     emitter, count = operands[0].emitter, operands[0].count
@@ -303,12 +308,12 @@ def outlined(name: str, body: Callable[..., Lanes], *operands: Lanes, result: st
 
 
 def libm_where(hard: Lanes, name: str, operands: Sequence[Lanes], otherwise: Lanes) -> Lanes:
-    """The C library's result in the rare `hard` lanes. A vector with none pays for one branch."""
+    """The C library's result in the rare `hard` lanes."""
 
     def slowly() -> Lanes:
         return where(hard, outlined(name, functools.partial(call_libm, name), *operands), otherwise)
 
-    return branch(hard.any().intrinsic("expect", 0), slowly, lambda: otherwise)
+    return rarely(hard, slowly, otherwise)
 
 
 def in_fp64(function: Callable[..., Lanes]) -> Callable[..., Lanes]:
