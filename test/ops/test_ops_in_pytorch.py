@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import tegula
 from ops.op_cases import MAIN
 from tegula import ops
 
@@ -93,6 +94,34 @@ def test_repeated_calls_follow_each_layout(device):
         for form in "none", "tanh":
             expected = torch.nn.functional.gelu(gate + bias, approximate=form)
             torch.testing.assert_close(ops.gelu(gate, bias, form), expected)
+
+
+@pytest.mark.parametrize("name", MAIN)
+def test_a_replay_takes_new_values_and_checks_nothing_again(name, device, monkeypatch):
+    case, checks = MAIN[name], []
+    monkeypatch.setattr(ops.arrays, "_spell", lambda x, spell=ops.arrays._spell: checks.append(x) or spell(x))
+    calls = [[torch.randn(shape, device=device) for shape in case.shapes] for _ in range(4)]
+    with torch.no_grad():
+        results = [(checks.clear(), case.ours(*inputs))[1] for inputs in calls]
+    assert not checks
+    for found, inputs in zip(results, calls, strict=True):
+        by_operator = case.ours(*(each.requires_grad_() for each in inputs))
+        torch.testing.assert_close(found, by_operator, rtol=0, atol=0, check_stride=True)
+
+
+def test_a_replay_tells_apart_inputs_that_were_once_the_same(device):
+    gate, up = torch.randn(2, 3, 41, device=device)
+    for other in (gate, gate, gate, up, up.neg_()._neg_view()):
+        torch.testing.assert_close(ops.swiglu(gate, other), torch.nn.functional.silu(gate) * other)
+
+
+def test_a_replay_is_not_used_for_an_address_that_tma_cannot_take(gpu, device, monkeypatch):
+    monkeypatch.setattr(tegula.settings, "target", "cuda" if device == "cpu" else None)
+    monkeypatch.setattr(ops.kernels.matmul, "_persistent_programs", lambda a, b: 2 * ops.arrays.suits_tma(a))
+    memory, b = torch.randn(129 * 64, device=device).half(), torch.randn(64, 256, device=device).half()
+    for start in (0, 8, 16, 1):
+        a = memory[start : start + 128 * 64].view(128, 64)
+        torch.testing.assert_close(ops.matmul(a, b), (a.float() @ b.float()).half(), rtol=2e-3, atol=2e-3)
 
 
 def test_whatever_observes_operators_sees_a_call_without_gradients():

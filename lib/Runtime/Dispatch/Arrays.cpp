@@ -163,6 +163,40 @@ bool readTensor(const Exchange &exchange, PyObject *object, Array &array) {
          !storageQueries.isNegated(reinterpret_cast<char *>(object) + storageQueries.handleOffset);
 }
 
+PyObject *layoutsOf(PyObject *, PyObject *const *arguments, Py_ssize_t count) {
+  static PyObject *requiresGrad = PyUnicode_InternFromString("requires_grad");
+  if (count != 2 || !PyDict_Check(arguments[0]))
+    return PyErr_Format(PyExc_TypeError, "layouts_of takes a dict and a bool");
+  InlineVector<int64_t, 48> words;
+  Keeper keeper;
+  PyObject *value;
+  for (Py_ssize_t position = 0; PyDict_Next(arguments[0], &position, nullptr, &value);) {
+    if (value == Py_None) {
+      words.push(-1);
+      continue;
+    }
+    const Exchange *exchange = exchangeFor(Py_TYPE(value));
+    Tensor tensor;
+    if (!exchange || exchange->describe(value, &tensor) || (tensor.rank && !tensor.strides) ||
+        storageQueries.isNegated(reinterpret_cast<char *>(value) + storageQueries.handleOffset) ||
+        (arguments[1] == Py_True &&
+         keeper.take(PyObject_GetAttr(value, requiresGrad)) != Py_False)) {
+      PyErr_Clear();
+      Py_RETURN_NONE;
+    }
+    for (int64_t word : {tensor.rank, tensor.deviceType, tensor.deviceId,
+                         tensor.code << 24 | tensor.bits << 16 | tensor.lanes})
+      words.push(word);
+    words.push((reinterpret_cast<uint64_t>(tensor.data) + tensor.byteOffset) % 16);
+    for (int axis = 0; axis < tensor.rank; ++axis) {
+      words.push(tensor.shape[axis]);
+      words.push(tensor.strides[axis]);
+    }
+  }
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char *>(words.begin()),
+                                   words.size() * sizeof(int64_t));
+}
+
 bool readBuffer(PyObject *object, Array &array) {
   enum { Address, ElementType, Device, Extent, Storage, Readonly, Owner, Stream };
   auto field = [&](int index) { return PyTuple_GET_ITEM(object, index); };

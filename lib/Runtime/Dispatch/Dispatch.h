@@ -77,6 +77,10 @@ struct TensorStorageQueries {
   Py_ssize_t handleOffset;
 };
 
+/// Takes a dict of tensors and Nones, and whether to refuse those that require gradients. Gives
+/// bytes that hold each one's type, device, shape, strides and address modulo 16, or else None.
+PyObject *layoutsOf(PyObject *, PyObject *const *arguments, Py_ssize_t count);
+
 bool readNumpy(PyObject *object, Array &array);
 bool readBuffer(PyObject *object, Array &array);
 bool readTensor(const Exchange &exchange, PyObject *object, Array &array);
@@ -150,7 +154,7 @@ bool prepare(PyObject *plan, const Grid &grid, const Fingerprint &fingerprint,
 bool launch(PyObject *plan, const Grid &grid, Parameters &parameters, void *stream,
             PyObject *onFailure);
 
-/// Adds `Dispatcher`, `configure_dispatch` and `register_exchange` to a module.
+/// Adds `Dispatcher` and the functions that go with it to a module.
 bool addToModule(PyObject *module);
 
 } // namespace tegula::dispatch

@@ -415,9 +415,11 @@ template <typename Function> void *erased(Function *function) {
 } // namespace
 
 bool addToModule(PyObject *module) {
-  static PyMethodDef functions[] = {{"configure_dispatch", configure, METH_VARARGS, nullptr},
-                                    {"register_exchange", addExchange, METH_VARARGS, nullptr},
-                                    {}};
+  static PyMethodDef functions[] = {
+      {"configure_dispatch", configure, METH_VARARGS, nullptr},
+      {"register_exchange", addExchange, METH_VARARGS, nullptr},
+      {"layouts_of", reinterpret_cast<PyCFunction>(erased(layoutsOf)), METH_FASTCALL, nullptr},
+      {}};
   static PyMethodDef methods[] = {{"bind", bindGrid, METH_O, nullptr},
                                   {"fingerprint",
                                    reinterpret_cast<PyCFunction>(erased(fingerprintOf)),

@@ -101,6 +101,14 @@ def _native() -> Any:
     return module
 
 
+def tensor_layouts(torch: Any) -> Callable[[dict[str, Any], bool], bytes | None]:
+    """`layoutsOf` of Dispatch.h. With no native module, it knows no tensor."""
+    if _native() is None:
+        return lambda arrays, refuses_gradients: None
+    _register_tensors(torch)
+    return _native().layouts_of
+
+
 class Dispatcher:
     """`call(grid, *args, **kwargs)` does what `slow(grid, args, kwargs)` does.
 

@@ -6,6 +6,7 @@ import functools
 import math
 import sys
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -22,6 +23,9 @@ _FLOATS = ("float32", "float16", "bfloat16")
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 1 << 14
 
+allocations: ContextVar[list[Array] | None] = ContextVar("allocations", default=None)
+"""If set, it gathers what `empty` makes. Only kernels may write those, or a replay would miss it."""
+
 
 @functools.cache
 def _spell(dtype: Any) -> str:
@@ -34,6 +38,13 @@ def dtype_name(array: Array) -> str:
 
 def empty(like: Array, shape: Sequence[int] | None = None, dtype: str | None = None) -> Array:
     """A new contiguous array beside `like`, by default of its shape and type."""
+    array = _allocate(like, shape, dtype)
+    if (made := allocations.get()) is not None:
+        made.append(array)
+    return array
+
+
+def _allocate(like: Array, shape: Sequence[int] | None, dtype: str | None) -> Array:
     is_tensor = not isinstance(like, np.ndarray)
     if is_tensor and shape is None and dtype is None:
         torch = sys.modules["torch"]
@@ -50,7 +61,7 @@ def empty(like: Array, shape: Sequence[int] | None = None, dtype: str | None = N
 
 
 def zeros(like: Array, shape: Sequence[int] | None = None, dtype: str | None = None) -> Array:
-    array = empty(like, shape, dtype)
+    array = _allocate(like, shape, dtype)
     array[...] = 0
     return array
 

@@ -34,9 +34,8 @@ class Op:
     """More names for `backward`, from the inputs and outputs, so that it need not keep those alive."""
     same_gradient: Mapping[str, str] = field(default_factory=dict)
     """Inputs whose gradient is that of another."""
-    autocast: bool = False
-    prepare: Callable[..., Callable[..., tuple[Array, ...]] | None] | None = None
-    """Given tensors that `forward` has taken, a quicker one for all that are laid out like them, or None."""
+    has_dots: bool = False
+    """Then it follows PyTorch's autocast, and its precision for fp32."""
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:

@@ -43,12 +43,12 @@ def will_differentiate(*arrays: Array) -> bool:
 
 
 def apply(op: Op, arrays: dict[str, Array], *options: Any) -> tuple[Array, ...]:
-    inputs = (*arrays.values(), *options)
-    if not isinstance(inputs[0], np.ndarray) and hasattr(inputs[0], "requires_grad"):
+    if hasattr(next(iter(arrays.values())), "requires_grad"):
         import tegula.ops.pytorch
 
-        if tegula.ops.pytorch.goes_unobserved(op, arrays):
-            return tegula.ops.pytorch.call_directly(op, inputs)
+        if outputs := tegula.ops.pytorch.call_directly(op, arrays, options):
+            return outputs
+    inputs = (*arrays.values(), *options)
     if not is_numpy(op.name, **arrays):
         return tuple(tegula.ops.pytorch.OPERATORS[op.name](*inputs))
     outputs = op.forward(*inputs)

@@ -12,7 +12,10 @@ from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 
 from tegula import settings
+from tegula.arguments.dispatch import tensor_layouts
 from tegula.frameworks.torch import custom_op
+from tegula.ops import replay
+from tegula.ops.arrays import dot_precision
 from tegula.ops.definition import OPTIONAL, Op
 from tegula.ops.functional import DEFINITIONS
 
@@ -48,7 +51,7 @@ def _operator(name: str, function: Callable[..., tuple[Any, ...]], autocast: boo
 
 
 def _register(op: Op) -> Any:
-    forward = _operator(op.name, op.forward, op.autocast)
+    forward = _operator(op.name, op.forward, op.has_dots)
     backward = _operator(f"{op.name}_backward", op.backward, False)
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -69,46 +72,39 @@ def _register(op: Op) -> Any:
 
 OPERATORS = {op.name: _register(op) for op in DEFINITIONS}
 
-_PLAIN = torch.Tensor, torch.nn.Parameter
+_layouts_of = tensor_layouts(torch)
+_MOST_REPLAYS = 1024
+_replays: dict[tuple[Any, ...], replay.Forward | None] = {}
+"""None for a layout that has come once. Where a size grows with each call, recording would be wasted."""
 
 
-def goes_unobserved(op: Op, arrays: dict[str, Any]) -> bool:
-    """Whether PyTorch's dispatcher would do nothing but call the op, which takes it many times as long."""
-    if is_compiling():
-        return False
-    for name, array in arrays.items():
-        if type(array) not in _PLAIN:
-            if array is not None or name not in OPTIONAL:
-                return False
-        elif (array.requires_grad and torch.is_grad_enabled()) or array.is_neg():
-            return False
-    return not (
-        _state._len_torch_dispatch_stack()
+def call_directly(op: Op, arrays: dict[str, Any], options: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """None unless PyTorch's dispatcher would do nothing but call the op, which takes many times as long."""
+    if (
+        is_compiling()
+        or _state._len_torch_dispatch_stack()
         or _state._is_torch_function_mode_enabled()
         or _state._are_functorch_transforms_active()
         or _state._is_tracing()
         or profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
-        or (op.autocast and _state._is_any_autocast_enabled())
-    )
-
-
-_MOST_PREPARED = 1024
-_prepared: dict[tuple[Any, ...], Callable[..., tuple[Any, ...]]] = {}
-
-
-def call_directly(op: Op, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """On one short row, checking and laying out the arguments would take longer than the launch."""
-    if op.prepare is None:
-        return op.forward(*inputs)
-    layouts = [
-        (x.shape, x.is_contiguous(), x.dtype, x.is_cpu or x.device) if type(x) in _PLAIN else repr(x)
-        for x in inputs
-    ]
-    if forward := _prepared.get(key := (op.name, settings.target, *layouts)):
-        return forward(*inputs)
-    outputs = op.forward(*inputs)
-    if len(_prepared) >= _MOST_PREPARED:
-        _prepared.clear()
-    _prepared[key] = op.prepare(*inputs) or op.forward
-    return outputs
+        or (op.has_dots and _state._is_any_autocast_enabled())
+    ):
+        return None
+    if (layouts := _layouts_of(arrays, torch.is_grad_enabled())) is None:
+        return None
+    # The text of the options tells 1 from True, and 0.0 from -0.0.
+    key: tuple[Any, ...] = op.name, layouts, options and repr(options), settings.target, settings.num_threads
+    if op.has_dots:
+        key += (dot_precision(next(iter(arrays.values()))),)
+    if forward := _replays.get(key):
+        return forward(*arrays.values(), *options)
+    if any(array is None and name not in OPTIONAL for name, array in arrays.items()):
+        return None
+    if key in _replays:
+        outputs, _replays[key] = replay.record(op.forward, (*arrays.values(), *options))
+        return outputs
+    if len(_replays) >= _MOST_REPLAYS:
+        _replays.clear()
+    _replays[key] = None
+    return op.forward(*arrays.values(), *options)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import sys
-from collections.abc import Callable
 from typing import Any
 
 import tegula.language as tl
@@ -113,26 +110,6 @@ def _forward(kind: str, x: Array, bias: Array = None, up: Array = None) -> Array
     return out
 
 
-def _prepare(kind: str, x: Array, bias: Array = None, up: Array = None) -> Callable[..., tuple[Array]] | None:
-    """For contiguous tensors, which the kernel can take as they are."""
-    if not has_values(x) or not all(each is None or each.is_contiguous() for each in (x, bias, up)):
-        return None
-    grid, width, _, steps, tile = _lay_out(bias, x, up)
-    empty_like, rest = sys.modules["torch"].empty_like, (width, *steps, kind, tile["BLOCK"])
-    options = {name: value for name, value in tile.items() if name != "BLOCK"}
-    launch = functools.partial(activation_kernel[grid], **options) if options else activation_kernel[grid]
-
-    def with_up(x: Array, up: Array) -> tuple[Array]:
-        launch(x, None, up, out := empty_like(x), *rest)
-        return (out,)
-
-    def with_bias(x: Array, bias: Array, _: str) -> tuple[Array]:
-        launch(x, bias, None, out := empty_like(x), *rest)
-        return (out,)
-
-    return with_bias if up is None else with_up
-
-
 def activation_backward(
     kind: str, dy: Array, x: Array, bias: Array = None, up: Array = None
 ) -> tuple[Array, Array]:
@@ -172,17 +149,5 @@ def swiglu_backward(grad_out: Array, gate: Array, up: Array) -> tuple[Array, Arr
     return activation_backward("silu", grad_out, gate, up=up)
 
 
-GELU = Op(
-    "gelu",
-    gelu_forward,
-    gelu_backward,
-    differentiable=("x", "bias"),
-    prepare=lambda x, bias, approximate: _prepare(_gelu_kind(approximate), x, bias),
-)
-SWIGLU = Op(
-    "swiglu",
-    swiglu_forward,
-    swiglu_backward,
-    differentiable=("gate", "up"),
-    prepare=lambda gate, up: _prepare("silu", gate, up=up),
-)
+GELU = Op("gelu", gelu_forward, gelu_backward, differentiable=("x", "bias"))
+SWIGLU = Op("swiglu", swiglu_forward, swiglu_backward, differentiable=("gate", "up"))

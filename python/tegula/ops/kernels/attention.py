@@ -262,4 +262,4 @@ def backward(
     return dq, dk, dv
 
 
-ATTENTION = Op("attention", forward, backward, differentiable=("q", "k", "v"), extras=("lse",), autocast=True)
+ATTENTION = Op("attention", forward, backward, differentiable=("q", "k", "v"), extras=("lse",), has_dots=True)

@@ -212,4 +212,4 @@ def _gradient_of_b(a: Array, b: Array, dy: Array) -> Array:
     return _multiply(a.T, dy, empty(b))
 
 
-MATMUL = Op("matmul", forward, backward, differentiable=("a", "b", "bias"), extras=("linear",), autocast=True)
+MATMUL = Op("matmul", forward, backward, differentiable=("a", "b", "bias"), extras=("linear",), has_dots=True)
