@@ -140,3 +140,25 @@ def test_products_that_are_summed_may_be_stored_too():
     stored_products_kernel[(1,)](w, x, products, sums, 256)
     np.testing.assert_array_equal(products, w.astype(np.int32) * x)
     assert sums[0] == products.sum()
+
+
+@tegula.jit
+def extremes_kernel(x, out, ROWS: tl.constexpr, N: tl.constexpr, AXIS: tl.constexpr):
+    rows, cols = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, N)
+    height = tl.num_programs(0) * ROWS
+    tile = tl.load(x + rows[:, None] * N + cols) if AXIS else tl.load(x + cols[:, None] * height + rows)
+    tl.store(out + rows, tl.max(tile, AXIS))
+    tl.store(out + height + rows, tl.min(tile, AXIS))
+
+
+@pytest.mark.parametrize(("rows", "size", "axis"), [(1, 3, 1), (8, 40, 1), (1, 200, 1), (16, 5, 0)])
+def test_extremes_skip_every_nan_and_order_zeros(level, rows, size, axis, rng):
+    magnitudes = [0, 1, 0x3F800000, 0x7F800000, 0x7F800001, 0x7FC00000, 0x7FFFFFFF]
+    specials = np.array([sign | bits for sign in (0, 1 << 31) for bits in magnitudes], np.uint32)
+    few = rng.choice(specials, (1024, 3))
+    x = np.take_along_axis(few, rng.integers(3, size=(1024, size)), 1).view(np.float32)
+    out = np.empty((2, 1024), np.float32)
+    extremes_kernel[(1024 // rows,)](x if axis else x.T.copy(), out, rows, size, axis)
+    for row, *found in zip(x, *out, strict=True):
+        numbers = sorted(row[~np.isnan(row)], key=lambda value: (value, ~np.signbit(value))) or [np.nan]
+        assert list(map(str, found)) == [str(numbers[-1]), str(numbers[0])]

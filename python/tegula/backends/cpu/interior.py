@@ -61,20 +61,32 @@ class Interior:
         if isinstance(op, ir.ShapeOp) and (axes := source_axes(op)) is not None:
             live = self.live_sizes(op.source)
             return [size if axis is None else live[axis] for size, axis in zip(sizes, axes, strict=True)]
-        if isinstance(op, ir.CmpIOp) and op.predicate == "slt":
-            offsets, bound = self._range(op.lhs), self._range(op.rhs)
-            strides = self._kernel.plan.strides.of(op.lhs)
-            if (
-                offsets
-                and bound
-                and (exact := code.all_of(offsets.conditions + bound.conditions)) is not False
-            ):
-                # No element at position p of a unit-stride axis is below the lowest one plus p.
-                for axis in (axis for axis, stride in enumerate(strides) if stride == 1):
-                    live = code.max(0, code.min(sizes[axis], code.sub(bound.high, offsets.low)))
-                    whole = code.integer(sizes[axis])
-                    sizes[axis] = live if exact is True else code.select(exact, code.integer(live), whole)
+        if isinstance(op, ir.CmpIOp):
+            return [cuts[1] if (cuts := self.cuts(op, axis)) else size for axis, size in enumerate(sizes)]
         return sizes
+
+    def cuts(self, op: ir.CmpIOp, axis: int) -> tuple[Int, Int] | None:
+        """For such as `offsets < n`: where it may first be false, and from where it always is."""
+        code, size = self._code, ir.shape_of(op.result)[axis]
+        if op.predicate not in ("slt", "sle", "sgt", "sge"):
+            return None
+        small, large = (op.lhs, op.rhs) if op.predicate[1] == "l" else (op.rhs, op.lhs)
+        if self._kernel.plan.strides.of(small)[axis] != 1:
+            return None
+        offsets, bound = self._range(small), self._range(large)
+        if not offsets or not bound or (exact := code.all_of(offsets.conditions + bound.conditions)) is False:
+            return None
+
+        def position(limit: Int, first: Int, otherwise: int) -> Int:
+            found = code.max(0, code.min(size, code.add(code.sub(limit, first), int(op.predicate[2] == "e"))))
+            return (
+                found if exact is True else code.select(exact, code.integer(found), code.integer(otherwise))
+            )
+
+        # An element at position p lies between the lowest first one plus p, and the highest plus p.
+        return position(bound.low, code.sub(offsets.high, size - 1), 0), position(
+            bound.high, offsets.low, size
+        )
 
     def proves(self, truth: ir.Value) -> Any:
         """A test on scalars which passes only if every element is true: a Python bool, or an i1."""

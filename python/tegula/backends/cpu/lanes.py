@@ -33,6 +33,10 @@ class Index(NamedTuple):
         )
 
 
+Path = tuple[ir.ShapeOp, ...]
+"""The operations that rename axes on the way from a nest to one of its tiles."""
+
+
 def in_source(index: Index, op: ir.ShapeOp) -> Index:
     """The same elements in the source of an operation that only renames axes."""
     axes, coordinates = source_axes(op), [0] * len(ir.shape_of(op.source))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from tegula.backends.cpu.lanes import (
 )
 from tegula.backends.cpu.runs import Runs, Split
 from tegula.backends.cpu.scratch import Held
+from tegula.backends.cpu.stretches import LONG_ROW, Stretches
 
 
 @dataclass
@@ -46,12 +48,20 @@ class Nest:
     """One version of a nest. Each fused value is computed once, in the outermost loop that can hold it."""
 
     def __init__(
-        self, kernel: KernelState, interior: Interior | None = None, runs: Runs | None = None
+        self,
+        kernel: KernelState,
+        interior: Interior | None = None,
+        runs: Runs | None = None,
+        stretches: Stretches | None = None,
     ) -> None:
         self.kernel = kernel
         self.code = kernel.code
         self.interior = interior
         self.runs = runs
+        self.stretches = stretches
+        self.widening = 1
+        """How many registers a vector along the rows should fill."""
+        self._known_masks: dict[tuple[ir.Value, Index], bool] = {}
         self.corners: dict[ir.Value, tuple[ir.Value, list[Int]]] = {}
         """For some tiles of pointers, the first address and the strides in bytes."""
         self._run_start: Int = 0
@@ -74,6 +84,25 @@ class Nest:
                 return body(coordinate, carried)
 
         return self.code.repeat(start, stop, step, enter, initial)
+
+    def along(
+        self,
+        rows: Sequence[Index],
+        axis: int,
+        bounds: tuple[int, Int, int],
+        body: Callable[..., Any],
+        initial: Sequence[Any] = (),
+        ends_with_masks: bool = False,
+    ) -> Any:
+        """A `loop` along some rows, which goes by stretches if it can."""
+        if not self.stretches or self.stretches.axis != axis:
+            return self.loop(*bounds, body, initial)
+        *parts, dead = self.stretches.along(rows, *bounds, self.dense)
+        parts = [parts[0], parts[1]._replace(stop=dead.stop)] if ends_with_masks else [*parts, dead]
+        for start, stop, self._known_masks in parts:
+            initial = self.loop(start, stop, bounds[2], body, initial)
+        self._known_masks = {}
+        return initial
 
     @contextmanager
     def _inside(self, coordinate: ir.Value) -> Iterator[None]:
@@ -121,9 +150,9 @@ class Nest:
                 ]
             )
 
-        self.loop(
-            0, whole if live is None else self.code.min(whole, live), step, lambda start, _: run(start, step)
-        )
+        is_trimmed = live is not None and not (isinstance(live, int) and live == size)
+        bounds = 0, self.code.min(whole, live) if is_trimmed else whole, step
+        self.along([row], axis, bounds, lambda start, _: run(start, step), ends_with_masks=is_trimmed)
         if whole < size:
             run(whole, size - whole)
 
@@ -153,7 +182,9 @@ class Nest:
             if self.runs:
                 self._by_runs(self.runs, row, shape[axis], vector_width(shape[axis], lanes), body)
             else:
-                self.vectors(row, axis, shape[axis], lanes, lambda at: body(at[0]), live=live[axis])
+                self.vectors(
+                    row, axis, shape[axis], lanes * self.widening, lambda at: body(at[0]), live=live[axis]
+                )
 
         self.rows(live, [axis], along)
 
@@ -210,7 +241,7 @@ class Nest:
     def mask(self, tile: ir.Value, index: Index) -> LaneValues | None:
         """None if every lane is true."""
         lanes = self.lanes(tile, index)
-        return None if _is_true(lanes) else lanes
+        return None if _truth_of(lanes) else lanes
 
     def _evaluate(self, tile: ir.Value, index: Index) -> LaneValues:
         if tile in self.corners:
@@ -219,6 +250,10 @@ class Nest:
                 address = self.code.add(address, self.code.mul(coordinate, stride))
             stride = 0 if index.axis is None else strides[index.axis]
             return Uniform(address) if isinstance(stride, int) and not stride else Linear(address, stride)
+        if self._known_masks and index.axis is not None:
+            truth = self._known_masks.get((tile, Index(index.moved(index.axis, 0).coordinates)))
+            if truth is not None:
+                return Uniform(self.code.constant(int(truth), "i1"))
         if self.runs:
             if index.axis is not None and (known := self._in_run(tile, index, index.axis)):
                 return known
@@ -278,6 +313,8 @@ class Nest:
         if isinstance(op, ir.LoadOp):
             mask = self.mask(op.mask, index) if op.mask else None
             other = self.lanes(op.other, index) if mask and op.other else None
+            if mask and other and _truth_of(mask) is False:
+                return other
             element = lowered_element(ir.element_of(op.result))
             return access.load(code, self.lanes(op.pointer, index), element, index, mask, other)
         if isinstance(op, (ir.ReshapeOp, ir.SliceOp)):
@@ -296,12 +333,12 @@ class Nest:
         )
 
     def _elementwise(self, op: ir.Operation, index: Index) -> LaneValues:
-        if isinstance(op, ir.SelectOp) and _is_true(self.lanes(op.condition, index)):
-            return self.lanes(op.if_true, index)
-        if isinstance(op, ir.AndIOp) and _is_true(self.lanes(op.lhs, index)):
-            return self.lanes(op.rhs, index)
-        if isinstance(op, ir.AndIOp) and _is_true(self.lanes(op.rhs, index)):
-            return self.lanes(op.lhs, index)
+        if isinstance(op, ir.SelectOp) and (truth := _truth_of(self.lanes(op.condition, index))) is not None:
+            return self.lanes(op.if_true if truth else op.if_false, index)
+        if isinstance(op, ir.AndIOp):
+            for one, other in (op.lhs, op.rhs), (op.rhs, op.lhs):
+                if (truth := _truth_of(self.lanes(one, index))) is not None:
+                    return self.lanes(other if truth else one, index)
         operands = [self.lanes(operand, index) for operand in op.operands]
         lower = self.kernel.elementwise.lower
         if all(isinstance(lanes, Uniform) for lanes in operands):
@@ -332,12 +369,12 @@ class Nest:
         )
 
 
-def _is_true(lanes: LaneValues) -> bool:
-    return (
-        isinstance(lanes, Uniform)
-        and ir.element_of(lanes.value) == "i1"
-        and bool(ir.constant_of(lanes.value))
-    )
+def _truth_of(lanes: LaneValues) -> bool | None:
+    """Of a mask that is a constant."""
+    if not isinstance(lanes, Uniform) or ir.element_of(lanes.value) != "i1":
+        return None
+    constant = ir.constant_of(lanes.value)
+    return None if constant is None else bool(constant)
 
 
 def in_versions(
@@ -346,21 +383,43 @@ def in_versions(
     build: Callable[[Nest], Any],
     stores: Sequence[ir.PointerAccess] = (),
     axis: int | None = None,
+    may_run: bool = True,
 ) -> list[ir.Value]:
     """Builds a nest for the interior and one for the edges, and picks between them at run time.
 
-    A `build` that only calls `everywhere` may name its `axis`, and then also gets a nest that goes by runs.
+    A `build` that names its `axis` gets nests that go by stretches. One that only calls `everywhere`
+    may also get one that goes by runs.
     """
     roots = [*roots, *(each for store in stores for each in store.operands)]
     code, interior = kernel.code, Interior(kernel, roots, stores)
-    runs = None if axis is None else Runs(kernel, roots, axis, stores)
-    if runs is None or not runs.is_worthwhile:
-        return code.choose(interior.holds, lambda: build(Nest(kernel, interior)), lambda: build(Nest(kernel)))
+    runs = Runs(kernel, roots, axis, stores) if may_run and axis is not None else None
+    if runs and runs.is_worthwhile:
 
-    def by_runs() -> list[ir.Value]:
-        return code.choose(
-            runs.are_long(), lambda: build(Nest(kernel, runs=runs)), lambda: build(Nest(kernel))
-        )
+        def by_runs() -> list[ir.Value]:
+            return code.choose(
+                runs.are_long(), lambda: build(Nest(kernel, runs=runs)), lambda: build(Nest(kernel))
+            )
 
-    is_one_run = all(tile in interior.unwrapped for tile, _ in runs.splits) and interior.holds
-    return code.choose(is_one_run, lambda: build(Nest(kernel, interior)), by_runs)
+        is_one_run = all(tile in interior.unwrapped for tile, _ in runs.splits) and interior.holds
+        return code.choose(is_one_run, lambda: build(Nest(kernel, interior)), by_runs)
+
+    shape = ir.shape_of(roots[0]) if roots else ()
+    stretches = (
+        Stretches(kernel, roots, axis, stores) if axis is not None and shape[axis] >= LONG_ROW else None
+    )
+
+    def version(interior: Interior | None) -> Any:
+        is_split = stretches and stretches.is_worthwhile and not (interior and interior.is_complete)
+        nest = Nest(kernel, interior, stretches=stretches if is_split else None)
+        nest.widening = stretches.widening if stretches else 1
+        return build(nest)
+
+    # One row's first stretch is as good as its interior.
+    if (
+        stretches
+        and stretches.is_complete
+        and stretches.is_worthwhile
+        and math.prod(shape) == shape[stretches.axis]
+    ):
+        return code.choose(True, lambda: version(None))
+    return code.choose(interior.holds, lambda: version(interior), lambda: version(None))

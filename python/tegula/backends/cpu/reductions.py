@@ -138,7 +138,7 @@ def _reduce(
         def along(index: Index) -> None:
             code, count = kernel.code, index.width
             if index.axis is None:
-                finish(index, rows.reduce([index], chains if together == 1 else 1, prefetch))
+                finish(index, rows.reduce([index], chains // widening if together == 1 else 1, prefetch))
                 return
             first, apart = index.coordinates[index.axis], _rows_apart(kernel, op, index.axis, count)
             first = code.div(first, count) if apart > 1 else first
@@ -151,7 +151,8 @@ def _reduce(
             for lane, row in enumerate(each):
                 finish(row, [code.lane(result, lane) for result in results])
 
-        rows = _Rows(nest, combine, read, axis, shape[axis], width, products)
+        widening = nest.widening if together == 1 and not products else 1
+        rows = _Rows(nest, combine, read, axis, shape[axis], width * widening, products)
         if lane_axis is not None and is_across:
             nest.rows(
                 shape,
@@ -161,10 +162,11 @@ def _reduce(
         else:
             count = together if nest.interior else min(together, chains)  # Masks make for much code.
             kept = (*shape[:axis], 1, *shape[axis + 1 :])
+            nest.widening = 1
             nest.everywhere(kept, last_axis(kept) if count > 1 else None, count, along)
         return scalars
 
-    scalars = in_versions(kernel, sources, build, riders)
+    scalars = in_versions(kernel, sources, build, riders, lane_axis, may_run=False)
     kernel.held.update(zip(op.results, targets, strict=False))
     kernel.scalars.update(zip(op.results, scalars, strict=False))
 
@@ -217,7 +219,8 @@ class _Rows:
             return [value for pair in pairs for value in add(*pair)]
 
         initial = [value for total in totals for value in total]
-        totals = _groups(nest.loop(0 if identity else step, whole, step, advance, initial), count)
+        bounds = 0 if identity else step, whole, step
+        totals = _groups(nest.along(rows, self.axis, bounds, advance, initial), count)
         results = []
         for number, row in enumerate(rows):
             parts = totals[number * chains : (number + 1) * chains]

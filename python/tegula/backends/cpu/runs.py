@@ -15,14 +15,12 @@ from tegula import ir
 from tegula.analysis.address.strides import source_axes
 from tegula.backends.cpu.code import Int
 from tegula.backends.cpu.kernel_state import KernelState
-from tegula.backends.cpu.lanes import Index, in_source
+from tegula.backends.cpu.lanes import Index, Path, in_source
 from tegula.backends.cpu.plan import needs_held_source
 
 _SHORTEST = 6  # With a smaller divisor, the scalar work of a run costs more than a gather.
 _ARITHMETIC = ir.AddIOp, ir.SubIOp, ir.MulIOp, ir.HintOp, ir.ExtSIOp
 
-Path = tuple[ir.ShapeOp, ...]
-"""The operations that rename axes on the way from a nest to one of its tiles."""
 Reader = Callable[[ir.Value, Index], ir.Value]
 """Gives one element of a tile."""
 _Note = TypeVar("_Note")

@@ -1,0 +1,52 @@
+"""Long rows, whose masks are true on one stretch and false on another."""
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as tl
+
+LARGEST = 2**31 - 1
+ENDS = [-3, 0, 1, 15, 16, 17, 127, 128, 200, 298, 299, 300, 301, LARGEST]
+
+
+@tegula.jit(do_not_specialize=["first", "n", "m", "height"])
+def masked_rows(x, out, sums, peaks, columns, first, n, m, height, ROWS: tl.constexpr, N: tl.constexpr):
+    rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, N)
+    cells, at = rows * N + cols, first + cols
+    values = tl.load(x + cells, (at < n) & (rows < height), 3.0) + tl.load(x + cols, m >= at, -1.0)
+    grown = tl.exp2(values)
+    tl.store(sums + tl.arange(0, ROWS), tl.sum(grown, 1))
+    tl.store(peaks + tl.arange(0, ROWS), tl.max(tl.where(at + rows < m, values, -9.0), 1))
+    tl.store(columns + cols, tl.sum(values, 0), n > at)
+    tl.store(out + cells, grown, at <= m)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_each_place_of_the_cuts(level, rows, rng):
+    size = 300
+    x, r = rng.integers(0, 4, (rows, size)).astype(np.float32), np.arange(rows, dtype=np.int32)[:, None]
+    for first in [0, -20, LARGEST - 100] * 20:  # The last wraps around.
+        n, m, height = *map(int, rng.choice(ENDS, 2)), int(rng.integers(rows + 2))
+        out, sums, peaks, columns = (np.zeros(shape, np.float32) for shape in (x.shape, rows, rows, size))
+        masked_rows[(1,)](x, out, sums, peaks, columns, first, n, m, height, rows, size)
+        at = np.int32(first) + np.arange(size, dtype=np.int32)
+        values = np.where((at < n) & (r < height), x, 3) + np.where(m >= at, x[0], -1)
+        np.testing.assert_array_equal(sums, (2**values).sum(1))
+        np.testing.assert_array_equal(peaks, np.where(at + r < m, values, -9).max(1))
+        np.testing.assert_array_equal(columns, np.where(n > at, values.sum(0), 0))
+        np.testing.assert_array_equal(out, np.where(at <= m, 2**values, 0))
+
+
+@tegula.jit
+def both_roles(x, out, n, N: tl.constexpr):
+    at = tl.arange(0, N)
+    inside, cells = at < n, at[:, None] * N + at
+    tl.store(out + cells, tl.load(x + cells, inside[None, :], 1) + tl.load(x + cells, inside[:, None], 2))
+
+
+@pytest.mark.parametrize("n", [0, 33, 100])
+def test_one_mask_along_both_axes(level, n):
+    x, inside = np.arange(128 * 128, dtype=np.int32).reshape(128, 128), np.arange(128) < n
+    both_roles[(1,)](x, out := np.zeros_like(x), n, 128)
+    np.testing.assert_array_equal(out, np.where(inside, x, 1) + np.where(inside[:, None], x, 2))
