@@ -18,7 +18,7 @@ LIBRARY_HOME := $(abspath build-libraries)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup build native demo test test-quick lint format bench gpu-check gpu-pack wheel
-.PHONY: test-gradients test-wheel test-sanitized test-arm test-libraries
+.PHONY: test-gradients test-wheel test-sanitized test-arm test-avx512 test-libraries
 
 setup: $(VENV)/.installed
 
@@ -58,6 +58,10 @@ test-gradients: build
 # Runs the CPU tests with kernels compiled for Arm, under QEMU. Needs Debian's qemu-user and gcc-aarch64-linux-gnu.
 test-arm: build
 	PYTHONPATH=test:$$PYTHONPATH pytest -q -n $(JOBS) -p emulated_arm --targets=cpu $(ARM_TESTS)
+
+# Runs the CPU tests with kernels lowered for AVX-512 with VNNI and bf16, on any x86 CPU.
+test-avx512: build
+	PYTHONPATH=test:$$PYTHONPATH pytest -q -n $(JOBS) -p emulated_avx512 --targets=cpu test/backends/cpu test/language
 
 # Runs the native code's tests under AddressSanitizer and UBSan, on a copy of the package in build-sanitized/.
 test-sanitized: setup
