@@ -61,6 +61,11 @@ def pack(matrices, bits, group, block):
     return list(map(Scaled, *tiled))
 
 
+def rows_at_once(count, most):
+    """A divisor of `count`. Memory is read fastest in long runs."""
+    return max(rows for rows in range(1, most + 1) if count % rows == 0)
+
+
 def check_supported(config):
     if config.model_type != "llama" or config.hidden_act != "silu":
         raise ValueError(f"expected a Llama with SiLU, got {config.model_type} with {config.hidden_act}")
@@ -81,7 +86,7 @@ class Llama:
         self.config, self.bits, self.context = config, bits, context
         width, inner, dim = config.hidden_size, config.intermediate_size, config.head_dim
         self.group = math.gcd(64, width, inner, dim)
-        self.block = math.gcd(32, self.group, dim // 2, config.vocab_size)
+        self.block, self.head_block = rows_at_once(width, 96), rows_at_once(config.vocab_size, 256)
 
         layers = model.model.layers
 
@@ -99,7 +104,7 @@ class Llama:
         self.layers = list(
             zip(
                 norms("input_layernorm"),
-                projections("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+                projections("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", block=dim),
                 self.caches,
                 projections("self_attn.o_proj"),
                 norms("post_attention_layernorm"),
@@ -110,7 +115,7 @@ class Llama:
         )
         self.table = aligned(model.model.embed_tokens.weight.bfloat16())
         self.last_norm = aligned(model.model.norm.weight.float())
-        (self.head,) = pack([model.lm_head.weight], bits, self.group, self.block)
+        (self.head,) = pack([model.lm_head.weight], bits, self.group, self.head_block)
         angles = torch.arange(context)[:, None] * model.model.rotary_emb.inv_freq.float()
         self.angles = aligned(torch.cat([angles.cos(), angles.sin()], 1))
 
@@ -150,7 +155,7 @@ class Llama:
             self.gated,
         )
         norm, linear = kernels.norm_kernel[(count,)], kernels.linear_kernel[count, width // block]
-        qkv = kernels.qkv_kernel[count, dim // 2 // block, heads + 2 * kv_heads]
+        qkv = kernels.qkv_kernel[count, heads + 2 * kv_heads]
         attention, swiglu = (
             kernels.attention_kernel[count, heads],
             kernels.gated_kernel[count, inner // group],
@@ -160,7 +165,7 @@ class Llama:
         kernels.embed_kernel[(count,)](self.tokens, self.table, hidden, first, width)
         for first_norm, w_qkv, cache, w_out, second_norm, w_gated, w_down in self.layers:
             norm(hidden, first_norm, *normed, eps, width, bits, group)
-            qkv(*normed, *w_qkv, self.angles, queries, cache, first, width, *sizes, block)
+            qkv(*normed, *w_qkv, self.angles, queries, cache, first, width, *sizes)
             attention(queries, cache, *attended, first, *sizes, KEYS_AT_ONCE)
             linear(*attended, *w_out, hidden, True, heads * dim, bits, group, block)
             norm(hidden, second_norm, *normed, eps, width, bits, group)
@@ -172,8 +177,8 @@ class Llama:
         config, count = self.config, len(self.logits)
         sizes = config.hidden_size, self.bits, self.group
         kernels.norm_kernel[(1,)](self.hidden[row], self.last_norm, *self.normed, config.rms_norm_eps, *sizes)
-        kernels.linear_kernel[1, count // self.block](
-            *self.normed, *self.head, self.logits, False, *sizes, self.block
+        kernels.linear_kernel[1, count // self.head_block](
+            *self.normed, *self.head, self.logits, False, *sizes, self.head_block
         )
         kernels.pick_kernel[(1,)](self.logits, self.tokens, position, count)
         return int(self.tokens[position])

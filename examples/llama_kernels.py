@@ -81,14 +81,13 @@ def norm_kernel(
 def qkv_kernel(
     x, x_scales, w, w_scales, angles, queries, cache, first,
     K: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, CONTEXT: tl.constexpr,
-    BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+    BITS: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
-    """A block of each half of one head. The heads of queries, keys and values follow each other."""
+    """One head. The heads of queries, keys and values follow each other."""
     HALF: tl.constexpr = DIM // 2
-    token, part, head = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    block, cols = head * (DIM // BLOCK) + part, part * BLOCK + tl.arange(0, BLOCK)
-    a = project(x, x_scales, w, w_scales, token, block, K, BITS, GROUP, BLOCK)
-    b = project(x, x_scales, w, w_scales, token, block + HALF // BLOCK, K, BITS, GROUP, BLOCK)
+    token, head, cols = tl.program_id(0), tl.program_id(1), tl.arange(0, HALF)
+    both = project(x, x_scales, w, w_scales, token, head, K, BITS, GROUP, DIM)
+    a, b = both[:HALF], both[HALF:]
     position = first + token
     if head < HEADS + KV_HEADS:
         cos, sin = tl.load(angles + position * DIM + cols), tl.load(angles + position * DIM + HALF + cols)
