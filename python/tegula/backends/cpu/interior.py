@@ -27,6 +27,14 @@ class _Range(NamedTuple):
     """The range holds if these do."""
 
 
+class Turn(NamedTuple):
+    """Between which positions of a row a mask changes."""
+
+    earliest: Int
+    latest: Int
+    starts_true: bool
+
+
 class Interior:
     def __init__(
         self, kernel: KernelState, roots: Iterable[ir.Value], stores: Iterable[ir.PointerAccess] = ()
@@ -62,31 +70,29 @@ class Interior:
             live = self.live_sizes(op.source)
             return [size if axis is None else live[axis] for size, axis in zip(sizes, axes, strict=True)]
         if isinstance(op, ir.CmpIOp):
-            return [cuts[1] if (cuts := self.cuts(op, axis)) else size for axis, size in enumerate(sizes)]
+            turns = [self.turn(op, axis) for axis in range(len(sizes))]
+            return [x.latest if x and x.starts_true else size for x, size in zip(turns, sizes, strict=True)]
         return sizes
 
-    def cuts(self, op: ir.CmpIOp, axis: int) -> tuple[Int, Int] | None:
-        """For such as `offsets < n`: where it may first be false, and from where it always is."""
-        code, size = self._code, ir.shape_of(op.result)[axis]
-        if op.predicate not in ("slt", "sle", "sgt", "sge"):
+    def turn(self, op: ir.CmpIOp, axis: int) -> Turn | None:
+        """Of a comparison of offsets that count up along `axis`."""
+        code, size, strides = self._code, ir.shape_of(op.result)[axis], self._kernel.plan.strides
+        counts = [strides.of(side)[axis] == 1 for side in (op.lhs, op.rhs)]
+        if op.predicate[0] != "s" or sum(counts) != 1:
             return None
-        small, large = (op.lhs, op.rhs) if op.predicate[1] == "l" else (op.rhs, op.lhs)
-        if self._kernel.plan.strides.of(small)[axis] != 1:
-            return None
-        offsets, bound = self._range(small), self._range(large)
+        offsets, bound = map(self._range, (op.lhs, op.rhs) if counts[0] else (op.rhs, op.lhs))
         if not offsets or not bound or (exact := code.all_of(offsets.conditions + bound.conditions)) is False:
             return None
+        starts_true = (op.predicate[1] == "l") == counts[0]
+        turns_after_equal = (op.predicate[2] == "e") == starts_true
 
-        def position(limit: Int, first: Int, otherwise: int) -> Int:
-            found = code.max(0, code.min(size, code.add(code.sub(limit, first), int(op.predicate[2] == "e"))))
-            return (
-                found if exact is True else code.select(exact, code.integer(found), code.integer(otherwise))
-            )
+        def position(limit: Int, first: Int, unknown: int) -> Int:
+            found = code.max(0, code.min(size, code.add(code.sub(limit, first), int(turns_after_equal))))
+            return found if exact is True else code.select(exact, code.integer(found), code.integer(unknown))
 
         # An element at position p lies between the lowest first one plus p, and the highest plus p.
-        return position(bound.low, code.sub(offsets.high, size - 1), 0), position(
-            bound.high, offsets.low, size
-        )
+        earliest = position(bound.low, code.sub(offsets.high, size - 1), 0)
+        return Turn(earliest, position(bound.high, offsets.low, size), starts_true)
 
     def proves(self, truth: ir.Value) -> Any:
         """A test on scalars which passes only if every element is true: a Python bool, or an i1."""

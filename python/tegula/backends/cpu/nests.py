@@ -28,7 +28,7 @@ from tegula.backends.cpu.lanes import (
 )
 from tegula.backends.cpu.runs import Runs, Split
 from tegula.backends.cpu.scratch import Held
-from tegula.backends.cpu.stretches import LONG_ROW, Stretches
+from tegula.backends.cpu.stretches import SHORT_ROW, Stretches
 
 
 @dataclass
@@ -92,13 +92,14 @@ class Nest:
         bounds: tuple[int, Int, int],
         body: Callable[..., Any],
         initial: Sequence[Any] = (),
-        ends_with_masks: bool = False,
+        is_trimmed: bool = False,
     ) -> Any:
-        """A `loop` along some rows, which goes by stretches if it can."""
+        """A `loop` along some rows, by stretches if it can. One that `is_trimmed` ends with its mask."""
         if not self.stretches or self.stretches.axis != axis:
             return self.loop(*bounds, body, initial)
-        *parts, dead = self.stretches.along(rows, *bounds, self.dense)
-        parts = [parts[0], parts[1]._replace(stop=dead.stop)] if ends_with_masks else [*parts, dead]
+        first, middle, last = parts = list(self.stretches.along(rows, *bounds, self.dense))
+        if is_trimmed and not self.stretches.joins:
+            parts = [first, middle._replace(stop=last.stop)]
         for start, stop, self._known_masks in parts:
             initial = self.loop(start, stop, bounds[2], body, initial)
         self._known_masks = {}
@@ -152,7 +153,7 @@ class Nest:
 
         is_trimmed = live is not None and not (isinstance(live, int) and live == size)
         bounds = 0, self.code.min(whole, live) if is_trimmed else whole, step
-        self.along([row], axis, bounds, lambda start, _: run(start, step), ends_with_masks=is_trimmed)
+        self.along([row], axis, bounds, lambda start, _: run(start, step), is_trimmed=is_trimmed)
         if whole < size:
             run(whole, size - whole)
 
@@ -405,7 +406,7 @@ def in_versions(
 
     shape = ir.shape_of(roots[0]) if roots else ()
     stretches = (
-        Stretches(kernel, roots, axis, stores) if axis is not None and shape[axis] >= LONG_ROW else None
+        Stretches(kernel, roots, axis, stores) if axis is not None and shape[axis] >= SHORT_ROW else None
     )
 
     def version(interior: Interior | None) -> Any:

@@ -13,12 +13,12 @@ from typing import NamedTuple
 from tegula import ir
 from tegula.analysis.address.strides import source_axes
 from tegula.backends.cpu.code import Int
-from tegula.backends.cpu.interior import Interior
+from tegula.backends.cpu.interior import Interior, Turn
 from tegula.backends.cpu.kernel_state import KernelState
 from tegula.backends.cpu.lanes import Index, Path, in_source
 from tegula.backends.cpu.plan import needs_held_source
 
-LONG_ROW = 128
+SHORT_ROW, _LONG_ROW = 64, 128
 _COSTLIEST_WIDENED = 150
 
 
@@ -36,14 +36,16 @@ class Stretches:
         self, kernel: KernelState, roots: Sequence[ir.Value], axis: int, stores: Sequence[ir.PointerAccess]
     ) -> None:
         self._kernel, self._roots, self.axis = kernel, roots, axis
+        self._is_long = ir.shape_of(roots[0])[axis] >= _LONG_ROW
         self._interior = Interior(kernel, [])
         self._seen: set[tuple[ir.Value, Path, bool]] = set()
-        self._bounds: dict[tuple[ir.Value, Path], tuple[Int, Int]] = {}
-        """Comparisons, each with the position before which it is true and that from which it is false."""
+        self._bounds: dict[tuple[ir.Value, Path], Turn] = {}
         self._steady: dict[tuple[ir.Value, Path], None] = {}
         """Parts of masks that do not change along a row."""
         self.is_complete = True
         """Whether the first stretch has no masks, and only rows and scalars to read and write."""
+        self.joins = False
+        """Whether an access starts within a row, as the second part of a concatenation does."""
         for store in stores:
             self._visit_access(store, axis, ())
         for root in roots:
@@ -51,7 +53,7 @@ class Stretches:
 
     @property
     def is_worthwhile(self) -> bool:
-        return bool(self._bounds)
+        return self.joins or (self._is_long and bool(self._bounds))
 
     @property
     def widening(self) -> int:
@@ -63,7 +65,8 @@ class Stretches:
         kernel = self._kernel
         cost = sum(kernel.plan.cost.get(root, 1) for root in self._roots if root not in kernel.held)
         is_narrow = kernel.code.machine.vector_registers == 16
-        return 2 if is_narrow and self.is_complete and cost <= _COSTLIEST_WIDENED else 1
+        is_plain = self.is_complete and (self._is_long or self.joins)
+        return 2 if is_narrow and is_plain and cost <= _COSTLIEST_WIDENED else 1
 
     def along(
         self,
@@ -82,14 +85,19 @@ class Stretches:
         def cut(position: Int) -> Int:
             return code.max(start, code.min(stop, code.sub(position, code.rem(position, step))))
 
-        trues, falses = zip(*self._bounds.values(), strict=True)
-        plain, dead = cut(reduce(code.min, trues)), cut(code.add(reduce(code.max, falses), step - 1))
-        if steady := located(self._steady):
+        def known(is_first: bool) -> dict[tuple[ir.Value, Index], bool]:
+            truths = {key: turn.starts_true == is_first for key, turn in self._bounds.items()}
+            return {place: truth for key, truth in truths.items() for place in located([key])}
+
+        earliest, latest, _ = zip(*self._bounds.values(), strict=True)
+        first, last = cut(reduce(code.min, earliest)), cut(code.add(reduce(code.max, latest), step - 1))
+        steady = dict.fromkeys(located(self._steady), True)
+        if steady:
             holds = code.all_of([read(*each) for each in steady])
-            plain = code.select(holds, code.integer(plain), code.integer(start))
-        yield Stretch(start, plain, dict.fromkeys([*located(self._bounds), *steady], True))
-        yield Stretch(plain, dead, {})
-        yield Stretch(dead, stop, dict.fromkeys(located(self._bounds), False))
+            first = code.select(holds, code.integer(first), code.integer(start))
+        yield Stretch(start, first, known(True) | steady)
+        yield Stretch(first, last, {})
+        yield Stretch(last, stop, known(False))
 
     def _visit_access(self, access: ir.PointerAccess, axis: int, path: Path) -> None:
         if self._kernel.plan.strides.of(access.pointer)[axis] not in (0, 1):
@@ -107,8 +115,9 @@ class Stretches:
                 self._visit(op.source, behind, (*path, op), is_mask)
             elif is_mask:
                 self._steady[tile, path] = None
-        elif isinstance(op, ir.CmpIOp) and (cuts := self._interior.cuts(op, axis)):
-            self._bounds[tile, path] = cuts
+        elif isinstance(op, ir.CmpIOp) and (turn := self._interior.turn(op, axis)):
+            self._bounds[tile, path] = turn
+            self.joins |= is_mask and not turn.starts_true
         elif is_mask and isinstance(op, (ir.SplatOp, ir.ConstantOp)):
             self._steady[tile, path] = None
         elif is_mask and isinstance(op, ir.AndIOp):
