@@ -38,6 +38,25 @@ def test_each_place_of_the_cuts(level, rows, rng):
         np.testing.assert_array_equal(out, np.where(at <= m, 2**values, 0))
 
 
+@tegula.jit(do_not_specialize=["first", "seam", "gap"])
+def concatenate(x, y, out, first, seam, gap, N: tl.constexpr):
+    cells = tl.arange(0, 3)[:, None] * N + tl.arange(0, N)
+    at = first + tl.arange(0, N)
+    left, right = tl.load(x + cells, at < seam, 100), tl.load(y + cells, at >= seam + gap, 200)
+    tl.store(out + cells, left + right + tl.load(x + cells, seam < at, 400), at > seam - 40)
+
+
+@pytest.mark.parametrize("size", [64, 150])
+def test_loads_that_start_within_a_row(level, size, rng):
+    x, y = rng.integers(0, 50, (2, 3, size), np.int32)
+    for first in [0, -20, LARGEST - 30] * 20:
+        seam, gap, out = int(rng.integers(-2, size + 2)), int(rng.choice([0, 1, -5, 33])), np.zeros_like(x)
+        concatenate[(1,)](x, y, out, first, seam, gap, size)
+        at = np.int32(first) + np.arange(size, dtype=np.int32)
+        total = np.where(at < seam, x, 100) + np.where(at >= seam + gap, y, 200) + np.where(seam < at, x, 400)
+        np.testing.assert_array_equal(out, np.where(at > seam - 40, total, 0))
+
+
 @tegula.jit
 def both_roles(x, out, n, N: tl.constexpr):
     at = tl.arange(0, N)

@@ -70,6 +70,11 @@ class Machine:
         return {64: "avx512vnni", 32: "avxvnni"}.get(self.vector_bytes) in self.features
 
     @property
+    def prefetches_fill_first_cache(self) -> bool:
+        """Whichever level they ask for."""
+        return self.cpu in ("znver1", "znver2", "znver3")
+
+    @property
     def feature_string(self) -> str:
         return ",".join(sorted([f"+{name}" for name in self.features] + [f"-{name}" for name in self.absent]))
 

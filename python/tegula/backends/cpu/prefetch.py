@@ -13,6 +13,7 @@ from tegula.backends.cpu.lanes import Index
 from tegula.backends.cpu.scratch import packed_strides
 
 LINE_BYTES = 64
+_PAGE_BYTES = 4096
 _SECOND_LEVEL = 2
 _MOST_UNROLLED = 10
 
@@ -79,6 +80,16 @@ class Footprint(NamedTuple):
     def rows(self) -> int:
         return math.prod(self.shape) // self.shape[self.inner]
 
+    @property
+    def run_bytes(self) -> int:
+        """How many are known to follow each other with no gap."""
+        run = self.row_bytes
+        for size, stride in zip(
+            self.shape[: self.inner][::-1], self.strides[: self.inner][::-1], strict=True
+        ):
+            run *= size if isinstance(stride, int) and stride == run else 1
+        return run
+
     def part(self, code: CpuBuilder, step: Int, steps: int) -> Rows:
         """One of `steps` nearly equal parts."""
         outer = [axis for axis, size in enumerate(self.shape) if axis != self.inner and size > 1]
@@ -126,6 +137,12 @@ class Prefetcher:
         sharers = [op for op, each in self._nests.items() if each == shape]
         for _, footprint in self._small_footprints():
             if sorted(footprint.shape) != sorted(shape) or index.axis is None:
+                continue
+            # One nest keeps the hardware's prefetcher going, and ours would evict what that has fetched.
+            is_stream = (
+                len(self._nests) == 1 and footprint.inner == index.axis and footprint.run_bytes >= _PAGE_BYTES
+            )
+            if is_stream and code.machine.prefetches_fill_first_cache:
                 continue
             coordinates = index.coordinates
             if footprint.inner != index.axis or footprint.shape != shape:
