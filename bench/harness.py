@@ -11,6 +11,8 @@ from pathlib import Path
 
 # With glibc's defaults, each large result is made of fresh pages, which slows allocating peers fourfold.
 _ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
+# Inductor's pool of compilers takes seconds to start, on the cores that are being timed.
+_QUIET = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
 # Some machines set these, which hold the peers to slower kernels or slower thread pools.
 _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_WAIT_POLICY")
 # An AVX2 run stands for a CPU that has nothing newer, so there the peers get no more than we do.
@@ -26,7 +28,8 @@ _SETTLE_SECONDS = 0.12
 
 def give_peers_their_best():
     """Restarts the process in the environment that suits the peers. Call it before any timing."""
-    wanted = {name: value for name, value in os.environ.items() if name not in _HANDICAPS} | _ALLOCATOR
+    wanted = {name: value for name, value in os.environ.items() if name not in _HANDICAPS}
+    wanted |= _ALLOCATOR | _QUIET
     if wanted.get("TEGULA_CPU_FEATURES") == "avx2":
         wanted |= _AVX2_ONLY
     if wanted != dict(os.environ):

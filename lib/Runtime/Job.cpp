@@ -55,10 +55,19 @@ void *Scratch::reserve(size_t bytes, bool mayUseHugePages) {
   return memory;
 }
 
-void Job::planBatches(Clock::duration each) {
+/// A thread gets the same part of each grid, as it does in PyTorch's loops, so that it finds its
+/// data in its own cache. Only then does it help the others.
+void Job::divide(Clock::duration each) {
+  if (kernel.mayWait || !shares.empty())
+    return;
+  int64_t share = (programs - 1) / threads + 1, done = whole.next.load(), start = 0;
+  shares = std::vector<Share>(std::min<int64_t>(threads, programs));
+  for (int64_t rank = 0, count = shares.size(); rank < count; ++rank) {
+    shares[rank].next.store(std::max(start, done), std::memory_order_relaxed);
+    shares[rank].end = start += programs / count + (rank < programs % count);
+  }
   if (each <= 0ns)
     return;
-  int64_t share = (unclaimed() - 1) / threads + 1;
   firstBatch = laterBatch = std::clamp<int64_t>(kShortestBatch / each, 1, share);
   if (share <= kWholeShare / each)
     firstBatch = share;
@@ -124,7 +133,7 @@ bool Job::addThreads(int count) {
   return added > 0;
 }
 
-Worker::Worker(Job &job, Role role) : job(job), role(role) {
+Worker::Worker(Job &job, Role role, int rank) : job(job), role(role), rank(rank) {
   job.workers.fetch_add(1);
   // The thread's own is in use if a signal handler launches in the middle of a program.
   if (role != Role::Extra && !std::exchange(keptScratch.inUse, true))
@@ -150,17 +159,30 @@ Worker::~Worker() {
   }
 }
 
+bool Worker::claim(Share &share, int64_t fewest, int64_t most, bool shared) {
+  first = share.next.load(std::memory_order_relaxed);
+  do {
+    if (first >= share.end || job.isStopped())
+      return false;
+    // Shared batches shrink towards the end, so that the threads finish together.
+    int64_t left = share.end - first;
+    int64_t count = std::clamp<int64_t>(shared ? left / 4 : left, 1, most);
+    end = first + (job.kernel.mayWait ? 1 : std::min(left, std::max(count, fewest)));
+  } while (!share.next.compare_exchange_weak(first, end, std::memory_order_relaxed));
+  return true;
+}
+
 int64_t Worker::runBatch(int64_t most, bool shared) {
   int64_t fewest = !shared ? 1 : std::exchange(hasShared, true) ? job.laterBatch : job.firstBatch;
-  first = job.next.load(std::memory_order_relaxed);
-  do {
-    if (first >= job.programs || job.isStopped())
+  if (size_t count = job.shares.size()) {
+    while (emptiedShares < count &&
+           !claim(job.shares[(rank + emptiedShares) % count], fewest, most, shared))
+      ++emptiedShares;
+    if (emptiedShares == count)
       return 0;
-    // Shared batches shrink towards the end, so that the threads finish together.
-    int64_t left = job.programs - first;
-    int64_t count = std::clamp<int64_t>(shared ? left / (4 * job.threads) : left, 1, most);
-    end = first + (job.kernel.mayWait ? 1 : std::min(left, std::max(count, fewest)));
-  } while (!job.next.compare_exchange_weak(first, end, std::memory_order_relaxed));
+  } else if (!claim(job.whole, fewest, most, shared)) {
+    return 0;
+  }
   header->has_worked = true;
   if (runPreemptibly(&job, role == Role::Leader && job.interrupted) && failed)
     job.fail(record);

@@ -11,6 +11,7 @@
 #include <condition_variable>
 #include <cstdlib>
 #include <mutex>
+#include <vector>
 
 namespace tegula::runtime {
 
@@ -35,17 +36,24 @@ template <typename Condition> bool spinUntil(Condition holds) {
   return false;
 }
 
+/// Programs that follow each other. Any thread may claim the next ones.
+struct alignas(64) Share {
+  std::atomic<int64_t> next;
+  int64_t end;
+};
+
 class Job {
 public:
   Job(const CpuKernel &kernel, const uint64_t *arguments, const int32_t *grid, int64_t programs,
       int threads, TegulaFault *fault, bool (*interrupted)())
       : kernel(kernel), programs(programs), threads(threads), arguments(arguments), grid(grid),
-        fault(fault), interrupted(interrupted) {}
+        fault(fault), interrupted(interrupted), whole{0, programs} {}
 
-  int64_t unclaimed() const { return programs - next.load(std::memory_order_relaxed); }
+  /// Until it is divided, which a kernel that may wait never is.
+  int64_t unclaimed() const { return programs - whole.next.load(std::memory_order_relaxed); }
   Outcome outcome() const { return state.load(); }
-  /// Before it is shared: sizes the batches for programs that take about `each`, or 0 if unknown.
-  void planBatches(Clock::duration each);
+  /// Gives each thread its share, in batches for programs that take about `each`, or 0 if unknown.
+  void divide(Clock::duration each);
   /// On the launching thread: asks about Ctrl-C, unless it just has.
   void watch(Clock::time_point now);
   /// On the launching thread, once it has no more to run. It keeps watching.
@@ -74,8 +82,11 @@ private:
   /// The fewest programs in a thread's first shared batch, and in its others.
   int64_t firstBatch = 1, laterBatch = 1;
 
-  alignas(64) std::atomic<int64_t> next = 0;
   std::atomic<Outcome> state = Outcome::Done;
+  /// By the rank of the thread that starts on each. None until the job is divided.
+  std::vector<Share> shares;
+  Share whole;
+
   std::atomic<int> workers = 0;
   std::atomic<bool> leaderSleeps = false, hasExtraThreads = false;
 
@@ -110,18 +121,19 @@ public:
     Extra   ///< Started because programs wait, and for this launch alone.
   };
 
-  Worker(Job &job, Role role);
+  Worker(Job &job, Role role, int rank = 0);
   ~Worker();
 
   bool hasScratch() const { return header; }
   /// Claims and runs the next programs, no more than `most` or the job's plan, and returns how
-  /// many. Claims are made in order, so every program before a running one has a thread too.
+  /// many. Programs that may wait go in order, so every one before a running one has a thread too.
   int64_t runBatch(int64_t most, bool shared);
   /// Runs batches until none is left.
   void help();
   static int64_t nextBatchLimit(int64_t ran, Clock::duration took);
 
 private:
+  bool claim(Share &share, int64_t fewest, int64_t most, bool shared);
   void run() override;
   bool mustLeave() override;
   static int32_t pause(TegulaHeader *header, int32_t reason, int64_t position);
@@ -132,6 +144,7 @@ private:
 
   Job &job;
   Role role;
+  size_t rank, emptiedShares = 0;
   Scratch own, *scratch = &own;
   TegulaHeader *header = nullptr;
   int64_t first = 0, end = 0;

@@ -29,7 +29,11 @@ bool isForkedChild() {
   return !(fields >> flags) || (flags & kForkedWithoutExec);
 }
 
+int (*threadNumber)();
+
 } // namespace
+
+int rankInOpenMPTeam() { return threadNumber(); }
 
 bool runOnOpenMPTeam(void (*work)(void *), void *data, int threads) {
   // GNU OpenMP hangs in a forked child, and would start another team for each other thread.
@@ -48,7 +52,8 @@ bool runOnOpenMPTeam(void (*work)(void *), void *data, int threads) {
     nextLook = Clock::now() + std::chrono::milliseconds(100);
     teamSize = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
     inParallel = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_in_parallel"));
-    if (!teamSize || !inParallel ||
+    threadNumber = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_thread_num"));
+    if (!teamSize || !inParallel || !threadNumber ||
         !(parallel = reinterpret_cast<decltype(parallel)>(dlsym(RTLD_DEFAULT, "GOMP_parallel"))))
       return false;
   }

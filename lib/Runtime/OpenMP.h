@@ -9,4 +9,7 @@ namespace tegula::runtime {
 /// them, each would wait for the other's cores: a 0.1 ms add after one of our kernels took 3.9 ms.
 bool runOnOpenMPTeam(void (*work)(void *), void *data, int threads);
 
+/// Within that `work`. The calling thread has rank 0.
+int rankInOpenMPTeam();
+
 } // namespace tegula::runtime

@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <optional>
-#include <thread>
 
 namespace tegula::runtime {
 namespace {
@@ -17,7 +16,7 @@ using namespace std::chrono_literals;
 /// Handing work to another core costs about this much, so shorter launches stay on the caller.
 constexpr auto kWorthSharing = 6us;
 
-void help(Job &job) { Worker(job, Worker::Role::Helper).help(); }
+void help(Job &job, int rank) { Worker(job, Worker::Role::Helper, rank).help(); }
 
 class Pool {
 public:
@@ -78,7 +77,7 @@ private:
       seen = generation.load();
       working.fetch_add(1);
       if (Job *job = current.load(); job && rank < invited.load())
-        help(*job);
+        help(*job, rank + 1);
       if (working.fetch_sub(1) == 1 && callerSleeps.load()) {
         std::lock_guard lock(mutex);
         wakeCaller.notify_one();
@@ -114,7 +113,7 @@ public:
       bool isShort = perProgram > 0 && left <= kWorthSharing / 1ns / perProgram;
       if (!shared && !isShort && job.threads > 1 && left > 1) {
         shared = true;
-        job.planBatches(perProgram * 1ns);
+        job.divide(perProgram * 1ns);
         if (runOnOpenMPTeam(joinTeam, this, job.threads))
           return;
         shared = pooled = Pool::get().tryShare(job);
@@ -128,8 +127,8 @@ public:
 private:
   static void joinTeam(void *data) {
     auto &leader = *static_cast<Leader *>(data);
-    if (std::this_thread::get_id() != leader.thread)
-      return help(leader.job);
+    if (int rank = rankInOpenMPTeam())
+      return help(leader.job, rank);
     while (leader.runBatch())
       ;
     leader.finish(); // The team's own barrier would not watch for Ctrl-C.
@@ -155,7 +154,6 @@ private:
 
   Job &job;
   std::optional<Worker> &worker;
-  std::thread::id thread = std::this_thread::get_id();
   bool shared = false;
   int64_t perProgram = lastProgramTime(job.kernel.entry).load(std::memory_order_relaxed);
   int64_t limit = 1, done = 0;
