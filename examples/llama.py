@@ -47,22 +47,24 @@ def aligned(tensor):
 
 def pack(matrices, bits, group, block):
     """A `Scaled` for each matrix."""
+    stacked = torch.stack(matrices)
     if bits == 16:
-        return [
-            Scaled(values, np.zeros(1, np.float16)) for values in aligned(torch.stack(matrices).bfloat16())
-        ]
-    codes, scales = map(
-        torch.stack, zip(*(quantise(matrix, bits, group) for matrix in matrices), strict=True)
-    )
+        codes, scales = stacked.bfloat16()[:, :, None], None
+    else:
+        codes, scales = map(torch.stack, zip(*(quantise(each, bits, group) for each in stacked), strict=True))
     if bits == 4:
         first, second = (codes + 8).to(torch.uint8).chunk(2, -1)
         codes = first | second << 4
-    tiled = (aligned(part.unflatten(1, (-1, block)).transpose(2, 3)) for part in (codes, scales))
-    return list(map(Scaled, *tiled))
+    planes = kernels.planes_of(block)
+    codes = codes.unflatten(1, (-1, block // planes, planes)).permute(0, 3, 1, 4, 2, 5)
+    if scales is None:
+        return [Scaled(values, np.zeros(1, np.float16)) for values in aligned(codes)]
+    scales = scales.unflatten(1, (-1, block)).transpose(2, 3)
+    return list(map(Scaled, aligned(codes), aligned(scales)))
 
 
 def rows_at_once(count, most):
-    """A divisor of `count`. Memory is read fastest in long runs."""
+    """The largest divisor of `count` that is no more than `most`."""
     return max(rows for rows in range(1, most + 1) if count % rows == 0)
 
 
@@ -90,9 +92,12 @@ class Llama:
 
         layers = model.model.layers
 
-        def projections(*names, block=self.block):
-            matrices = [torch.cat([layer.get_submodule(name).weight for name in names]) for layer in layers]
+        def projections(*names, block=self.block, join=torch.cat):
+            matrices = [join([layer.get_submodule(name).weight for name in names]) for layer in layers]
             return pack(matrices, bits, self.group, block)
+
+        def in_turns(weights):
+            return torch.cat([each.unflatten(0, (-1, self.group)) for each in weights], 1).flatten(0, 1)
 
         def norms(name):
             return [aligned(layer.get_submodule(name).weight.float()) for layer in layers]
@@ -108,7 +113,7 @@ class Llama:
                 self.caches,
                 projections("self_attn.o_proj"),
                 norms("post_attention_layernorm"),
-                projections("mlp.gate_proj", "mlp.up_proj", block=self.group),
+                projections("mlp.gate_proj", "mlp.up_proj", block=2 * self.group, join=in_turns),
                 projections("mlp.down_proj"),
                 strict=True,
             )

@@ -1,12 +1,22 @@
 """The kernels of a Llama decoder. `examples.llama` launches them.
 
 Weights have 16, 8 or 4 bits. The last two come in groups along K, each with a scale, and multiply
-activations that are rounded to int8 in the same groups. They lie in the order of reading, as (blocks of
-rows, groups, rows, bytes). Byte j of a group of 4-bit weights holds its elements j and j + GROUP / 2.
+activations that are rounded to int8 in the same groups. Byte j of a group of 4-bit weights holds its
+elements j and j + GROUP / 2.
+
+A core reads memory fastest in several long streams, so neighbouring rows lie in different *planes*. Weights
+have the axes (plane, block of rows, group, row, bytes), and scales (block of rows, group, row, plane).
 """
+
+import math
 
 import tegula
 import tegula.language as tl
+
+
+@tegula.constexpr_function
+def planes_of(rows):
+    return math.gcd(rows, 8)
 
 
 @tegula.jit
@@ -23,40 +33,36 @@ def store_activations(x, x_scales, first, values, BITS: tl.constexpr):
 
 @tegula.jit
 def project(
-    x,
-    x_scales,
-    w,
-    w_scales,
-    token,
-    block,
-    K: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    """One token times `BLOCK` rows of weights."""
-    rows = block * BLOCK + tl.arange(0, BLOCK)
+    x, x_scales, w, w_scales, token, block, blocks,
+    K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """One token times one of the weights' `blocks` of `BLOCK` rows."""
+    PLANES: tl.constexpr = planes_of(BLOCK)
+    ROWS: tl.constexpr = BLOCK // PLANES
+    rows, planes = tl.arange(0, ROWS)[:, None], tl.arange(0, PLANES)
     x += token * K
     if BITS == 16:
-        ks = tl.arange(0, K)
-        total = tl.sum(tl.load(w + rows[:, None] * K + ks).to(tl.float32) * tl.load(x + ks), 1)
+        ks, tile = tl.arange(0, K), (planes * blocks + block) * ROWS + rows
+        total = tl.sum(tl.load(w + tile[:, :, None] * K + ks).to(tl.float32) * tl.load(x + ks), 2)
     else:
         BYTES: tl.constexpr = GROUP * BITS // 8
+        GROUPS: tl.constexpr = K // GROUP
         ks = tl.arange(0, BYTES)
-        x_scales += token * (K // GROUP) * 2
-        total = tl.zeros([BLOCK], tl.float32)
-        for group in range(K // GROUP):
-            tile = (block * (K // GROUP) + group) * BLOCK + tl.arange(0, BLOCK)
-            codes = tl.load(w + tile[:, None] * BYTES + ks).to(tl.int32)
+        x_scales += token * GROUPS * 2
+        total = tl.zeros([ROWS, PLANES], tl.float32)
+        for group in range(GROUPS):
+            tile = ((planes * blocks + block) * GROUPS + group) * ROWS + rows
+            codes = tl.load(w + tile[:, :, None] * BYTES + ks).to(tl.int32)
             first = tl.load(x + group * GROUP + ks).to(tl.int32)
             if BITS == 8:
-                sums = tl.sum(codes * first, 1).to(tl.float32)
+                sums = tl.sum(codes * first, 2).to(tl.float32)
             else:
                 second = tl.load(x + group * GROUP + BYTES + ks).to(tl.int32)
-                sums = tl.sum((codes & 15) * first + (codes >> 4) * second, 1).to(tl.float32)
+                sums = tl.sum((codes & 15) * first + (codes >> 4) * second, 2).to(tl.float32)
                 sums -= 8 * tl.load(x_scales + 2 * group + 1)
-            total += sums * tl.load(w_scales + tile).to(tl.float32) * tl.load(x_scales + 2 * group)
-    return total
+            scales = tl.load(w_scales + (block * GROUPS + group) * BLOCK + rows * PLANES + planes)
+            total += sums * scales.to(tl.float32) * tl.load(x_scales + 2 * group)
+    return total.reshape(BLOCK)
 
 
 @tegula.jit(do_not_specialize=["first"])
@@ -86,7 +92,7 @@ def qkv_kernel(
     """One head. The heads of queries, keys and values follow each other."""
     HALF: tl.constexpr = DIM // 2
     token, head, cols = tl.program_id(0), tl.program_id(1), tl.arange(0, HALF)
-    both = project(x, x_scales, w, w_scales, token, head, K, BITS, GROUP, DIM)
+    both = project(x, x_scales, w, w_scales, token, head, HEADS + 2 * KV_HEADS, K, BITS, GROUP, DIM)
     a, b = both[:HALF], both[HALF:]
     position = first + token
     if head < HEADS + KV_HEADS:
@@ -131,10 +137,10 @@ def attention_kernel(
 def gated_kernel(
     x, x_scales, w, w_scales, y, y_scales, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr
 ):
-    """SwiGLU. The weights of the gate come first."""
+    """SwiGLU. Each block has rows of the gate, and then as many of the other weights."""
     token, block, blocks = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    gate = project(x, x_scales, w, w_scales, token, block, K, BITS, GROUP, GROUP)
-    up = project(x, x_scales, w, w_scales, token, blocks + block, K, BITS, GROUP, GROUP)
+    both = project(x, x_scales, w, w_scales, token, block, blocks, K, BITS, GROUP, 2 * GROUP)
+    gate, up = both[:GROUP], both[GROUP:]
     store_activations(y, y_scales, token * blocks + block, (gate * tl.sigmoid(gate) * up)[None, :], BITS)
 
 
@@ -143,9 +149,9 @@ def linear_kernel(
     x, x_scales, w, w_scales, out,
     ADD: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    token, block = tl.program_id(0), tl.program_id(1)
-    result = project(x, x_scales, w, w_scales, token, block, K, BITS, GROUP, BLOCK)
-    out += (token * tl.num_programs(1) + block) * BLOCK + tl.arange(0, BLOCK)
+    token, block, blocks = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    result = project(x, x_scales, w, w_scales, token, block, blocks, K, BITS, GROUP, BLOCK)
+    out += (token * blocks + block) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out, result + tl.load(out) if ADD else result)
 
 
