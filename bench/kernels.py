@@ -16,7 +16,7 @@ from bench.harness import compare, fastest, geometric_mean, give_peers_their_bes
 from examples import add, attention, layer_norm, matmul, softmax
 from tegula.backends.cpu.machine import find_machine
 
-_RESULT_BLOCKS = (256, 128), (256, 256), (512, 128), (512, 192), (512, 256), (1024, 128)
+_RESULT_BLOCKS = (256, 128), (256, 256), (512, 128), (512, 192), (512, 256), (1024, 128), (2048, 128)
 MATMUL_BLOCKS = [(m, n, k) for m, n in _RESULT_BLOCKS for k in (128, 256)]
 ATTENTION_BLOCKS = [(64, 64), (128, 64), (128, 128), (256, 64), (256, 128), (256, 256), (512, 128)]
 

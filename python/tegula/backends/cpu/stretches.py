@@ -19,7 +19,7 @@ from tegula.backends.cpu.lanes import Index, Path, in_source
 from tegula.backends.cpu.plan import needs_held_source
 
 SHORT_ROW, _LONG_ROW = 64, 128
-_COSTLIEST_WIDENED = 150
+_CHEAPEST_SHORT_WIDENED, _COSTLIEST_WIDENED = 13, 150
 
 
 class Stretch(NamedTuple):
@@ -65,7 +65,7 @@ class Stretches:
         kernel = self._kernel
         cost = sum(kernel.plan.cost.get(root, 1) for root in self._roots if root not in kernel.held)
         is_narrow = kernel.code.machine.vector_registers == 16
-        is_plain = self.is_complete and (self._is_long or self.joins)
+        is_plain = self.is_complete and (self._is_long or self.joins or cost >= _CHEAPEST_SHORT_WIDENED)
         return 2 if is_narrow and is_plain and cost <= _COSTLIEST_WIDENED else 1
 
     def along(
