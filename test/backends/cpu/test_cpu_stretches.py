@@ -5,6 +5,7 @@ import pytest
 
 import tegula
 import tegula.language as tl
+from kernel_tools.fences import fenced
 
 LARGEST = 2**31 - 1
 ENDS = [-3, 0, 1, 15, 16, 17, 127, 128, 200, 298, 299, 300, 301, LARGEST]
@@ -69,3 +70,20 @@ def test_one_mask_along_both_axes(level, n):
     x, inside = np.arange(128 * 128, dtype=np.int32).reshape(128, 128), np.arange(128) < n
     both_roles[(1,)](x, out := np.zeros_like(x), n, 128)
     np.testing.assert_array_equal(out, np.where(inside, x, 1) + np.where(inside[:, None], x, 2))
+
+
+@tegula.jit
+def embed(table, picks, out, count, width, ROWS: tl.constexpr, N: tl.constexpr):
+    rows, cols = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, N)
+    inside = (rows < count) & (cols < width)
+    found = tl.load(table + tl.load(picks + rows, rows < count) * width + cols, inside)
+    tl.store(out + rows * width + cols, found, inside)
+
+
+@pytest.mark.parametrize(("count", "width"), [(8, 128), (7, 128), (5, 100)])
+def test_looking_a_row_ahead_reads_no_index_past_the_last(level, count, width, rng):
+    table, picks = rng.random((9, width), np.float32), rng.integers(9, size=count)
+    embed[(2,)](
+        fenced(table), fenced(picks), out := np.zeros((count, width), np.float32), count, width, 4, 128
+    )
+    np.testing.assert_array_equal(out, table[picks])

@@ -15,12 +15,15 @@ from tegula.analysis.address.strides import Step
 from tegula.backends.cpu.ahead import ScalarsAhead, Unpredictable
 from tegula.backends.cpu.interior import Interior
 from tegula.backends.cpu.kernel_state import KernelState
+from tegula.backends.cpu.lanes import Index
 from tegula.backends.cpu.line_copies import PIECE_BYTES
 from tegula.backends.cpu.moves import corner_and_strides
 from tegula.backends.cpu.nests import Nest
 from tegula.backends.cpu.plan import needs_held_source
-from tegula.backends.cpu.prefetch import LINE_BYTES, Footprint, Prefetcher
+from tegula.backends.cpu.prefetch import LINE_BYTES, SECOND_LEVEL, Footprint, Prefetcher
 from tegula.backends.cpu.streaming import LONG_ROW_BYTES, bypasses_caches
+
+_GATHERED_ROW_BYTES = range(4 * LINE_BYTES, 8192)
 
 
 def look_ahead(
@@ -56,6 +59,24 @@ def look_ahead(
             if isinstance(op, ir.StoreOp):
                 footprints[op] = _unless_streamed(kernel, op, footprints[op])
     return Prefetcher(kernel.code, block, footprints, kernel.plan.host)
+
+
+def gathered_rows(kernel: KernelState, tile: ir.Value) -> list[ir.LoadOp]:
+    """The loads whose rows lie anywhere, as an embedding's do, where the hardware cannot foresee them."""
+    fused = (x for x, is_aligned in kernel.fused_tree([tile]) if is_aligned and x not in kernel.held)
+    return [
+        op
+        for op in map(ir.producer_of, fused)
+        if isinstance(op, ir.LoadOp)
+        and kernel.plan.strides.of(op.pointer) == (Step.IRREGULAR, 1)
+        and ir.shape_of(op.result)[1] * _element_bytes(op) in _GATHERED_ROW_BYTES
+    ]
+
+
+def fetch_next_row(nest: Nest, load: ir.LoadOp, index: Index) -> None:
+    code, (row, column) = nest.code, index.coordinates
+    below = code.min(code.add(row, 1), ir.shape_of(load.result)[0] - 1)
+    code.prefetch(code.pointer(nest.dense(load.pointer, Index((below, column)))), SECOND_LEVEL)
 
 
 def _unless_streamed(kernel: KernelState, op: ir.StoreOp, footprint: Footprint) -> Footprint:

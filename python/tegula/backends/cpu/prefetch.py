@@ -14,7 +14,7 @@ from tegula.backends.cpu.scratch import packed_strides
 
 LINE_BYTES = 64
 _PAGE_BYTES = 4096
-_SECOND_LEVEL = 2
+SECOND_LEVEL = 2
 _MOST_UNROLLED = 10
 
 
@@ -58,7 +58,7 @@ class Rows(NamedTuple):
 
         def fetch_row(row: Int) -> None:
             start = code.pointer(code.add(self.first, code.mul(row, self.stride)))
-            each(self.length, LINE_BYTES, lambda at: code.prefetch(code.pointer(at, start), _SECOND_LEVEL))
+            each(self.length, LINE_BYTES, lambda at: code.prefetch(code.pointer(at, start), SECOND_LEVEL))
 
         each(self.rows, 1, fetch_row)
 
@@ -163,7 +163,7 @@ class Prefetcher:
             for axis, coordinate in enumerate(coordinates):
                 if axis != footprint.inner:
                     address = code.add(address, code.mul(coordinate, footprint.strides[axis]))
-            code.prefetch(code.pointer(address), _SECOND_LEVEL)
+            code.prefetch(code.pointer(address), SECOND_LEVEL)
 
     def in_rows(self, anchor: ir.ReduceOp, vectors: list[Index], across: int) -> None:
         """At a vector of each of several neighbours along `across`. They take turns at fetching a line."""

@@ -14,6 +14,7 @@ from tegula.backends.cpu.interior import Interior
 from tegula.backends.cpu.kernel_state import KernelState, last_axis
 from tegula.backends.cpu.lanes import Index
 from tegula.backends.cpu.line_copies import copy_lines, is_copy_of_lines
+from tegula.backends.cpu.lookahead import fetch_next_row, gathered_rows
 from tegula.backends.cpu.mixed_axes import loads_along
 from tegula.backends.cpu.moves import fill, renamed_held
 from tegula.backends.cpu.nests import Nest, in_versions
@@ -102,6 +103,8 @@ def _emit_store(kernel: KernelState, op: ir.StoreOp, may_stream: Any) -> None:
     riders = kernel.plan.riders.get(op, [])
     writers = [*(writer(kernel, rider) for rider in riders), writer(kernel, op, may_stream)]
 
+    gathered = gathered_rows(kernel, tile) if axis == 1 else []
+
     def build(nest: Nest) -> None:
         if axis is not None and not riders and is_copy_of_lines(nest, op, axis):
             copy_lines(nest, op, axis, may_stream)
@@ -109,6 +112,8 @@ def _emit_store(kernel: KernelState, op: ir.StoreOp, may_stream: Any) -> None:
 
         def write(index: Index) -> None:
             kernel.prefetcher.in_nest(op, index)
+            for load in gathered:
+                fetch_next_row(nest, load, index)
             for each in writers:
                 each(nest, index)
 
