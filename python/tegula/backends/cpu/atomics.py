@@ -91,12 +91,13 @@ class _Access:
     def _one_by_one(self, index: Index, apply: Callable[..., Any]) -> None:
         code, axis = self._code, index.axis or 0
         start, single = index.coordinates[axis], Index(index.coordinates)
-        code.repeat(
-            0,
-            index.valid or 1,
-            1,
-            lambda at, _: self._visit(Nest(self.kernel), single.moved(axis, code.add(start, at)), apply),
-        )
+
+        def visit(lane: Int, _: object) -> None:
+            at = single.moved(axis, code.add(start, lane))
+            is_inside = index.inside is None or code.lane(index.inside, lane)
+            code.choose(is_inside, lambda: self._visit(Nest(self.kernel), at, apply))
+
+        code.repeat(0, index.valid or 1, 1, visit)
 
     def _by_instructions(self, apply: Callable[..., Any], width: int) -> None:
         code, op, nest = self._code, self.op, Nest(self.kernel)
@@ -147,12 +148,13 @@ class _Access:
             )
 
         def build(nest: Nest) -> None:
+            nest.widening = 1
             nest.everywhere(self._shape, axis, kernel.lanes_for([tile]), partial(update, nest))
 
         if math.prod(self._shape) * size <= _MOST_FETCHED_BYTES:
             self._prefetch(axis)
         with kernel.locks.taking(kernel.scratch) as take:
-            in_versions(kernel, [], build, [op])
+            in_versions(kernel, [], build, [op], axis)
 
     def _prefetch(self, axis: int) -> None:
         """Each lock would wait for the misses of the row before it."""

@@ -118,7 +118,10 @@ def multiply(
     def body(a: ir.Value, b: ir.Value, c: ir.Value, *passed: ir.Value) -> None:
         given = iter(passed)
         depth, a_stride, panels, *places = (next(given) if x is None else x for x in fixed)
-        coming = [Rows(*places[2 * at : 2 * at + 2], *rows[2:]) for at, rows in enumerate(sweep.coming)]
+        coming = [
+            rows._replace(first=first, stride=stride)
+            for rows, first, stride in zip(sweep.coming, places[::2], places[1::2], strict=True)
+        ]
 
         def block(panel: Int, _: object) -> None:
             right = code.pointer(code.mul(panel, sweep.panels_apart), b)
@@ -177,7 +180,7 @@ def _multiply(
     def step(k: Int, totals: list[ir.Value]) -> list[ir.Value]:
         panel, along = code.pointer(code.mul(k, shape.panel_bytes), b), code.mul(k, size)
         right = [code.load(code.pointer(start * size, panel), arithmetic.word, lanes) for start in starts]
-        remaining, updated = iter(totals), []
+        remaining, updated = iter(totals), list[ir.Value]()
         for row in rows:
             left = code.splat(code.load(code.pointer(along, row), arithmetic.word), lanes)
             sums = [accumulate(code, arithmetic, next(remaining), left, column, lanes) for column in right]

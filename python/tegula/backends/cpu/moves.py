@@ -18,10 +18,11 @@ from tegula.backends.cpu.kernel_state import KernelState
 from tegula.backends.cpu.lanes import Index, Varying
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.scratch import Held
-from tegula.backends.cpu.shuffles import interleaved, transposed
+from tegula.backends.cpu.shuffles import interleaved, transposed, transposed_in_pieces
 
 Conversion = Callable[[ir.Value], ir.Value]
 _MOST_JOINED = 8
+_PIECE_BYTES = 16  # Shuffles of narrow elements are cheap only within this.
 
 
 def fill(
@@ -117,11 +118,27 @@ def transpose_block(
     """Transposes `size` by `size` elements. Strides are in bytes."""
 
     def body(source: ir.Value, source_stride: ir.Value, target: ir.Value, target_stride: ir.Value) -> None:
-        rows = [
-            code.load(code.pointer(code.mul(source_stride, r), source), element, size) for r in range(size)
-        ]
-        for r, row in enumerate(transposed(code, rows)):
-            code.store(code.pointer(code.mul(target_stride, r), target), row)
+        def read(row: int, column: Int, count: int) -> ir.Value:
+            offset = code.add(code.mul(source_stride, row), code.mul(column, ir.size_of(element)))
+            return code.load(code.pointer(offset, source), element, count)
+
+        def write(first: Int, rows: list[ir.Value]) -> None:
+            for at, row in enumerate(rows):
+                code.store(code.pointer(code.mul(target_stride, code.add(first, at)), target), row)
+
+        def strip(column: Int, _: object) -> None:
+            rows = [read(row, column, piece) for row in range(size)]
+            if size > piece:
+                rows = [
+                    code.shuffle(*pair, range(size)) for pair in zip(rows[:piece], rows[piece:], strict=True)
+                ]
+            write(column, transposed_in_pieces(code, rows))
+
+        piece = min(size, _PIECE_BYTES // ir.size_of(element))
+        if ir.size_of(element) < 4:
+            code.repeat(0, size, piece, strip)
+        else:
+            write(0, transposed(code, [read(row, 0, size) for row in range(size)]))
 
     arguments = source, code.integer(source_stride), target, code.integer(target_stride)
     code.call_shared(("transpose", element, size), arguments, body)
@@ -132,6 +149,9 @@ def _transpose(kernel: KernelState, source: ir.Value, strides: list[Int], across
     code, scratch, shape = kernel.code, kernel.scratch, target.shape
     along, size = target.inner_axis, block_size(kernel, target.element)
     assert along is not None
+    most_bytes = min(2 * _PIECE_BYTES, code.machine.vector_bytes)
+    while 2 * size <= min(shape[across], shape[along], most_bytes // ir.size_of(target.element)):
+        size *= 2
 
     def block(row: Index, i: Int, j: Int) -> None:
         # The last block steps back to end at the edge, and copies some elements again.

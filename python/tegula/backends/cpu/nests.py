@@ -60,7 +60,7 @@ class Nest:
         self.runs = runs
         self.stretches = stretches
         self.widening = 1
-        """How many registers a vector along the rows should fill."""
+        """A factor for the lanes of a vector along the rows."""
         self._known_masks: dict[tuple[ir.Value, Index], bool] = {}
         self.corners: dict[ir.Value, tuple[ir.Value, list[Int]]] = {}
         """For some tiles of pointers, the first address and the strides in bytes."""
@@ -201,7 +201,7 @@ class Nest:
             first, last = (code.add(start, distance) for distance in runs.unmasked(origin, size, self.dense))
             last = code.sub(code.min(last, end), width)
 
-            def visit(at: ir.Value, is_masked: bool) -> None:
+            def visit(at: ir.Value, is_masked: bool, width: int = width) -> list[ir.Value]:
                 index = self.vector(row, axis, at, width, width)
                 if is_masked:
                     left = code.splat(code.resize(code.sub(end, at), "i32"), width)
@@ -211,12 +211,20 @@ class Nest:
                 self._true_masks = runs.guards_from(origin) | ({} if is_masked else runs.bounds_from(origin))
                 with self._inside(at):
                     body(index)
+                return [code.add(at, width)]
 
-            def step(at: ir.Value, _: object) -> None:
+            def step(state: list[ir.Value]) -> list[ir.Value]:
+                (at,) = state
+
+                def plain() -> list[ir.Value]:
+                    has_two = runs.is_widened and code.test("sle", code.add(at, width), last)
+                    return code.choose(has_two, lambda: visit(at, False, 2 * width), lambda: visit(at, False))
+
                 is_plain = code.all_of([code.test("sle", first, at), code.test("sle", at, last)])
-                code.if_else(is_plain, lambda: visit(at, False), lambda: visit(at, True))
+                return code.if_else(is_plain, plain, lambda: visit(at, True))
 
-            code.choose(is_wanted, lambda: code.repeat(start, end, width, step))
+            wanted = end if is_wanted is True else code.select(is_wanted, end, start)
+            code.while_loop([start], lambda state: code.test("slt", state[0], wanted), step)
             return end
 
         def advance(state: list[ir.Value]) -> list[ir.Value]:

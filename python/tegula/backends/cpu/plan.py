@@ -39,7 +39,7 @@ _COSTLY = 12
 _WORTH_HOLDING = 7
 _WORTH_HOLDING_IF_BROADCAST = 3
 _MOST_ACCESSES = 64  # Beyond that, stores keep their own nests: each is compared with all.
-_DEEPEST_FUSION = 48  # Evaluation recurses.
+_DEEPEST_FUSION = 64  # Evaluation recurses. The sum over a 7x7 window fits.
 
 
 class Hold(enum.Enum):
@@ -79,6 +79,11 @@ def is_fusible(op: ir.Operation) -> bool:
 
 def needs_held_source(op: ir.Operation) -> bool:
     return isinstance(op, READS_HELD_SOURCE) and source_axes(op) is None
+
+
+def _orders_memory(op: ir.Operation) -> bool:
+    is_relaxed = isinstance(op, ir.AtomicRMWOp) and op.ordering == "relaxed"
+    return not is_relaxed and not isinstance(op, ir.StoreOp)
 
 
 class FusionPlan:
@@ -304,7 +309,6 @@ class FusionPlan:
         origins = self.effects.origins(load.pointer)
         first = bisect.bisect_right(self._write_positions, self.position[load])
         return any(
-            not isinstance(write, ir.StoreOp)
-            or self.effects.may_overlap(origins, self.effects.origins(write.pointer))
+            _orders_memory(write) or self.effects.may_overlap(origins, self.effects.origins(write.pointer))
             for write in self._writes[first : bisect.bisect_right(self._write_positions, until)]
         )

@@ -19,6 +19,7 @@ from tegula.backends.cpu.lanes import Index, Path, in_source
 from tegula.backends.cpu.plan import needs_held_source
 
 _SHORTEST = 6  # With a smaller divisor, the scalar work of a run costs more than a gather.
+_FEWEST_WIDENED = 8  # Masked accesses.
 _ARITHMETIC = ir.AddIOp, ir.SubIOp, ir.MulIOp, ir.HintOp, ir.ExtSIOp
 
 Reader = Callable[[ir.Value, Index], ir.Value]
@@ -108,6 +109,12 @@ class Runs:
         for mask in self._masks:
             self._find_bounds(*mask)
         self._bounds = {key: side for key, side in self._bounds.items() if key not in self._guards}
+
+    @property
+    def is_widened(self) -> bool:
+        """Whether to take two vectors at a time where no mask is needed, so that their sums overlap."""
+        kernel = self._kernel
+        return kernel.code.machine.vector_registers == 16 and len(self._masks) >= _FEWEST_WIDENED
 
     def are_long(self) -> Any:
         code, scalars = self._kernel.code, self._kernel.scalars

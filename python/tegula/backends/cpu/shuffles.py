@@ -21,6 +21,19 @@ def transposed(code: CpuBuilder, rows: Sequence[ir.Value]) -> list[ir.Value]:
     return rows
 
 
+def transposed_in_pieces(code: CpuBuilder, rows: Sequence[ir.Value]) -> list[ir.Value]:
+    """The same for each piece of as many lanes as there are vectors. A piece of 16 bytes takes one
+    instruction for each shuffle, whatever its elements."""
+    rows, size, width = list(rows), len(rows), width_of(rows[0])
+    low = [lane - lane % size + lane % size // 2 + lane % 2 * width for lane in range(width)]
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(rows[: size // 2], rows[size // 2 :], strict=True)
+        rows = [
+            code.shuffle(*pair, [pick + half for pick in low]) for pair in pairs for half in (0, size // 2)
+        ]
+    return rows
+
+
 def interleaved(code: CpuBuilder, vectors: Sequence[ir.Value]) -> ir.Value:
     """One long vector: the first lane of each, then the second, and so on."""
     count, width = len(vectors), width_of(vectors[0])

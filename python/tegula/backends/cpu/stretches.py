@@ -57,7 +57,7 @@ class Stretches:
 
     @property
     def widening(self) -> int:
-        """How many registers a vector should fill.
+        """By how much a vector should have more lanes than a register has words.
 
         Where registers are narrow, two at once halve a loop's own work and hide each other's latency.
         But LLVM makes poor code for masks of that width.
@@ -66,7 +66,12 @@ class Stretches:
         cost = sum(kernel.plan.cost.get(root, 1) for root in self._roots if root not in kernel.held)
         is_narrow = kernel.code.machine.vector_registers == 16
         is_plain = self.is_complete and (self._is_long or self.joins or cost >= _CHEAPEST_SHORT_WIDENED)
-        return 2 if is_narrow and is_plain and cost <= _COSTLIEST_WIDENED else 1
+        if not is_plain or cost > _COSTLIEST_WIDENED:
+            return 1
+        data = {ir.element_of(x) for x, _ in kernel.fused_tree(self._roots) if not kernel.plan.is_index(x)}
+        if self._is_long and data - {"i1"} == {"i8"}:
+            return 4
+        return 2 if is_narrow else 1
 
     def along(
         self,

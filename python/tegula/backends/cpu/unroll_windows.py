@@ -11,7 +11,7 @@ from tegula import ir
 from tegula.backends.cpu.plan import is_fusible
 from tegula.backends.cpu.runs import split_of
 
-_MOST_LOADS = 64  # Two for each tap of a 5x5 window. Compile time grows with them.
+_MOST_LOADS = 100  # Two for each tap of a 7x7 window. Compile time grows with them.
 
 
 def unroll_windows(module: ir.Module) -> None:
