@@ -92,3 +92,23 @@ def test_processes_share_an_array():
         for child in children:
             getattr(child, step)()
     assert all(launches) and (out == 1 + 10_000 * sum(launches)).all()
+
+
+@tegula.jit
+def add_rows(x, index, out, olds, count, width):
+    at = tl.arange(0, 200)
+    target = tl.load(index + at // width, at < count) * width + at % width
+    old = tl.atomic_add(out + target, tl.load(x + at, at < count), at < count, sem="relaxed")
+    tl.store(olds + at, old, at < count)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_relaxed_update_adds_what_was_loaded_before_it(level, rng, in_place):
+    for width in (3, 13, 40):
+        rows, olds = 190 // width, np.zeros(200, np.int32)
+        out, index = rng.integers(99, size=(rows, width), dtype=np.int32), rng.permutation(rows)
+        x = out if in_place else out[::-1].copy()
+        before, expected = out.copy(), out + x[np.argsort(index)]
+        add_rows[(1,)](x, index, out, olds, out.size, width)
+        np.testing.assert_array_equal(out, expected)
+        np.testing.assert_array_equal(olds[: out.size], before[index].ravel())

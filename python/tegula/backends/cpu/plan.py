@@ -81,11 +81,6 @@ def needs_held_source(op: ir.Operation) -> bool:
     return isinstance(op, READS_HELD_SOURCE) and source_axes(op) is None
 
 
-def _orders_memory(op: ir.Operation) -> bool:
-    is_relaxed = isinstance(op, ir.AtomicRMWOp) and op.ordering == "relaxed"
-    return not is_relaxed and not isinstance(op, ir.StoreOp)
-
-
 class FusionPlan:
     def __init__(self, kernel: ir.FuncOp) -> None:
         self.strides = StrideAnalysis(kernel)
@@ -309,6 +304,8 @@ class FusionPlan:
         origins = self.effects.origins(load.pointer)
         first = bisect.bisect_right(self._write_positions, self.position[load])
         return any(
-            _orders_memory(write) or self.effects.may_overlap(origins, self.effects.origins(write.pointer))
+            not isinstance(write, (ir.StoreOp, ir.AtomicRMWOp))
+            or (isinstance(write, ir.AtomicRMWOp) and write.ordering != "relaxed")
+            or self.effects.may_overlap(origins, self.effects.origins(write.pointer))
             for write in self._writes[first : bisect.bisect_right(self._write_positions, until)]
         )
