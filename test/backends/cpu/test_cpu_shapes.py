@@ -49,7 +49,7 @@ def test_short_rows_that_lie_end_to_end(level, rng, group):
     np.testing.assert_array_equal(numbered, x * scales + np.arange(50)[:, None])
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.float32, np.float64])
 def test_transposes_in_the_interior_and_at_the_edges(level, rng, dtype):
     x = rng.integers(-99, 99, (75, 90)).astype(dtype)
     transpose_kernel[3, 2](fenced(x), out := fenced(np.zeros((90, 75), dtype)), 75, 90, 35, 52)
