@@ -6,6 +6,7 @@ Name some to run only those: python -m bench.ordinary topk sort
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -184,20 +185,15 @@ def small_ops():
 def debug():
     (x, y, out), (q, k, v, heads) = torch.randn(3, 512, 1000).numpy(), torch.randn(4, 2, 512, 64).numpy()
     launches = {
-        "add": (lambda: add.add(x.ravel(), y.ravel(), out.ravel()), out),
-        "softmax": (lambda: softmax.softmax(x, out), out),
-        "layer norm": (lambda: layer_norm.layer_norm(x, y[0], y[1], out), out),
-        "matmul": (lambda: matmul.matmul(x, y.T, out[:, :512]), out[:, :512]),
-        "attention": (lambda: attention.attention(q, k, v, heads), heads),
+        "add": (partial(add.add, x.ravel(), y.ravel(), out.ravel()), out),
+        "softmax": (partial(softmax.softmax, x, out), out),
+        "layer norm": (partial(layer_norm.layer_norm, x, y[0], y[1], out), out),
+        "matmul": (partial(matmul.matmul, x, y.T, out[:, :512]), out[:, :512]),
+        "attention": (partial(attention.attention, q, k, v, heads), heads),
     }
 
     def one(name, launch, result):
-        def run(checked):
-            before, settings.debug = settings.debug, checked
-            launch()
-            settings.debug = before
-            return result
-
+        run = returning(result, lambda checked: launch(debug=checked))
         return Case(f"{name}, as a debug build", lambda _: run(True), [()], "unchecked", lambda: run(False))
 
     yield from (one(name, *launch) for name, launch in launches.items())

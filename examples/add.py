@@ -15,10 +15,10 @@ def add_kernel(x_ptr, y_ptr, out_ptr, n, stride_x, stride_y, stride_out, BLOCK: 
     tl.store(out_ptr + offsets * stride_out, x + y, mask=inside)
 
 
-def add(x, y, out, block=4096):
+def add(x, y, out, block=4096, **options):
     n = x.shape[0]
     strides = (array.strides[0] // array.itemsize for array in (x, y, out))
-    return add_kernel[(tegula.cdiv(n, block),)](x, y, out, n, *strides, BLOCK=block)
+    return add_kernel[(tegula.cdiv(n, block),)](x, y, out, n, *strides, BLOCK=block, **options)
 
 
 def reference(x, y):

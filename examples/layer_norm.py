@@ -23,11 +23,13 @@ def layer_norm_kernel(
     tl.store(out_ptr + row * stride_or + cols * stride_oc, centred * scale * weight + bias, mask=inside)
 
 
-def layer_norm(x, weight, bias, out, eps=1e-5):
+def layer_norm(x, weight, bias, out, eps=1e-5, **options):
     rows, cols = x.shape
     strides = (stride // array.itemsize for array in (x, weight, bias, out) for stride in array.strides)
     block = tegula.next_power_of_2(cols)
-    return layer_norm_kernel[(rows,)](x, weight, bias, out, cols, eps, *strides, BLOCK=block, num_warps=8)
+    return layer_norm_kernel[(rows,)](
+        x, weight, bias, out, cols, eps, *strides, BLOCK=block, num_warps=8, **options
+    )
 
 
 def reference(x, weight, bias, eps=1e-5):

@@ -16,10 +16,12 @@ def softmax_kernel(x_ptr, out_ptr, n_cols, stride_xr, stride_xc, stride_or, stri
     tl.store(out_ptr + row * stride_or + cols * stride_oc, weights / tl.sum(weights, axis=0), mask=inside)
 
 
-def softmax(x, out):
+def softmax(x, out, **options):
     rows, cols = x.shape
     strides = (stride // array.itemsize for array in (x, out) for stride in array.strides)
-    return softmax_kernel[(rows,)](x, out, cols, *strides, BLOCK=tegula.next_power_of_2(cols), num_warps=8)
+    return softmax_kernel[(rows,)](
+        x, out, cols, *strides, BLOCK=tegula.next_power_of_2(cols), num_warps=8, **options
+    )
 
 
 def reference(x):

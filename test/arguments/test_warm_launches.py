@@ -43,6 +43,19 @@ def test_a_warm_launch_runs_no_python(wrap, tmp_path):
         assert names == [] and arrays[2][31] == 33
 
 
+@pytest.mark.parametrize("wrap", [np.array, torch.tensor])
+def test_a_warm_debug_launch_takes_the_bounds_of_its_own_arrays(wrap):
+    launch = new_add()[(2,)]
+    long, short, out = (wrap(np.ones(size, np.float32)) for size in (36, 28, 32))
+    launch(long, long[4:], out, 32, 16, debug=True)
+    with python_calls() as names:
+        launch(long[4:], long, out, 32, 16, debug=True)
+    assert names == [] and out[31] == 2
+    launch(long, wrap(np.ones(32, np.float32)), out, 32, 16, debug=True)
+    with pytest.raises(tegula.KernelFault, match="at element 28"):
+        launch(long, short, out, 32, 16, debug=True)
+
+
 def test_wrappers_nest_and_heuristics_run_every_time():
     seen = []
 

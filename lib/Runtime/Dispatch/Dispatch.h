@@ -140,10 +140,11 @@ struct Parameters {
 };
 
 /// Fills a slot for each leaf. `types` has a letter for each, as Python's `struct` has them.
+/// A last `+` asks for the bounds of each array too, which a debug build takes.
 bool packSlots(const Fingerprint &fingerprint, PyObject *types, Parameters &parameters);
 
-/// `plan` is a tuple. For the CPU: entry, scratch bytes, threads. For a GPU, as bytes: a
-/// `GpuKernel` that takes no fault record, and the preconditions.
+/// `plan` is a tuple. For the CPU: the fields of `CpuKernel`, then threads. For a GPU, as
+/// bytes: a `GpuKernel` that takes no fault record, and the preconditions.
 ///
 /// This checks the grid, the preconditions and the current context, and makes the tensor maps.
 bool prepare(PyObject *plan, const Grid &grid, const Fingerprint &fingerprint,

@@ -4,7 +4,9 @@
 #include "tegula/Runtime/Pool.h"
 #include "tegula/Runtime/Preconditions.h"
 
+#include <algorithm>
 #include <bit>
+#include <string_view>
 #include <utility>
 
 namespace tegula::dispatch {
@@ -127,16 +129,24 @@ bool launchOnGpu(const runtime::GpuKernel &kernel, const Grid &grid, Parameters 
 } // namespace
 
 bool packSlots(const Fingerprint &fingerprint, PyObject *types, Parameters &parameters) {
-  if (size_t(PyBytes_GET_SIZE(types)) != fingerprint.leaves.size())
-    return false;
   const char *type = PyBytes_AS_STRING(types);
+  std::string_view letters(type, PyBytes_GET_SIZE(types));
+  bool takesBounds = letters.ends_with('+');
+  if (letters.size() - takesBounds != fingerprint.leaves.size())
+    return false;
   for (const Leaf &leaf : fingerprint.leaves) {
     uint64_t slot;
     if (!pack(leaf, *type++, slot))
       return false;
     parameters.slots.push(slot);
   }
-  return true;
+  if (!takesBounds)
+    return true;
+  for (const Array &array : fingerprint.arrays) {
+    parameters.slots.push(array.storage.low - array.address);
+    parameters.slots.push(array.storage.high - array.address);
+  }
+  return size_t(std::ranges::count(letters, 'P')) == fingerprint.arrays.size();
 }
 
 bool prepare(PyObject *plan, const Grid &grid, const Fingerprint &fingerprint,

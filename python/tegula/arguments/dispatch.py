@@ -27,6 +27,7 @@ from tegula.arguments.pointers import Address
 from tegula.arguments.writes import announcement
 from tegula.backends.interface import Buffer, Metadata
 from tegula.frontend.dependencies import MISSING, Dependencies, Watch
+from tegula.frontend.signature import BOUNDS
 from tegula.interrupts import uninterrupted
 from tegula.language.constants import constexpr
 
@@ -162,9 +163,8 @@ class Dispatcher:
     ) -> None:
         """Calls like this one launch `kernel` while `watches` hold. A grid function also sees `implied`."""
         metadata = kernel.metadata
-        types = [
-            "P" if each.type[0] == "*" else _SLOT_TYPES.get(each.type, "") for each in metadata.parameters
-        ]
+        own = [each for each in metadata.parameters if not each.name.startswith(BOUNDS)]
+        types = ["P" if each.type[0] == "*" else _SLOT_TYPES.get(each.type, "") for each in own]
         if not all(types) or len(types) != len(binding.values) or not kernel.is_loaded:
             return
         if settings.python_dispatch or _native() is None or not all(watch.holds() for watch in watches):
@@ -173,7 +173,8 @@ class Dispatcher:
             *route, conditions = found
             watches = (*watches, *conditions)
             writes = announcement(metadata, binding.values)
-            action = kernel, "".join(types).encode(), *route, implied or None, writes
+            letters = "".join(types) + "+" * (len(own) < len(metadata.parameters))
+            action = kernel, letters.encode(), *route, implied or None, writes
             self._remember(args, kwargs, watches, action, binding.values)
 
     def remember_keywords(
