@@ -7,7 +7,6 @@ nest runs with no masks, `offsets % n` is plain offsets, and `offsets // n` is a
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from tegula import ir
@@ -15,12 +14,11 @@ from tegula.analysis.address.strides import source_axes
 from tegula.backends.cpu.code import Int
 from tegula.backends.cpu.elementwise import lowered_element
 from tegula.backends.cpu.kernel_state import KernelState
-from tegula.passes.insert_checks import checked_for_overflow
 
-_LIMITS = {"i32": 2**31, "i64": 2**61}  # Within these, the bounds themselves cannot overflow.
+LIMITS = {"i32": 2**31, "i64": 2**61}  # Within these, the bounds themselves cannot overflow.
 
 
-class _Range(NamedTuple):
+class Range(NamedTuple):
     low: Int
     high: Int
     conditions: tuple[Any, ...] = ()
@@ -41,7 +39,7 @@ class Interior:
     ) -> None:
         self._kernel = kernel
         self._code = kernel.code
-        self._ranges: dict[ir.Value, _Range | None] = {}
+        self._ranges: dict[ir.Value, Range | None] = {}
         self._conditions: list[Any] = []
         self.true_masks: set[ir.Value] = set()
         self.unwrapped: dict[ir.Value, Int] = {}
@@ -93,30 +91,6 @@ class Interior:
         # An element at position p lies between the lowest first one plus p, and the highest plus p.
         earliest = position(bound.low, code.sub(offsets.high, size - 1), 0)
         return Turn(earliest, position(bound.high, offsets.low, size), starts_true)
-
-    def proves(self, truth: ir.Value) -> Any:
-        """A test on scalars which passes only if every element is true: a Python bool, or an i1."""
-        code, op = self._code, ir.producer_of(truth)
-        if op is None or truth in self._kernel.held or not ir.shape_of(truth):
-            return False
-        if isinstance(op, ir.OrIOp):
-            sides = [side for side in map(self.proves, op.operands) if side is not False]
-            is_known = not sides or any(side is True for side in sides)
-            return bool(sides) if is_known else reduce(partial(code.op, ir.OrIOp), sides)
-        if isinstance(op, ir.AndIOp) or source_axes(op) is not None:
-            return code.all_of([self.proves(operand) for operand in op.operands])
-        if (checked := checked_for_overflow(op)) is not None:
-            found = self._range(checked)
-            return found is not None and code.all_of(found.conditions)
-        if isinstance(op, ir.CmpIOp) and op.predicate == "ne":
-            return self._are_apart(self._range(op.lhs), self._range(op.rhs))
-        return code.all_of(self._conditions_for(op))
-
-    def _are_apart(self, a: _Range | None, b: _Range | None) -> Any:
-        if a is None or b is None:
-            return False
-        gap = self._code.max(self._code.sub(a.low, b.high), self._code.sub(b.low, a.high))
-        return self._code.all_of([self._code.test("slt", 0, gap), *a.conditions, *b.conditions])
 
     def _require(self, conditions: Iterable[Any]) -> bool:
         """Adds to the test, unless that would make it fail always."""
@@ -170,7 +144,7 @@ class Interior:
         elif tile in self._kernel.held and ir.element_of(tile) != "i1":
             self.is_complete = False
 
-    def _divided_range(self, op: ir.Division) -> _Range | None:
+    def _divided_range(self, op: ir.Division) -> Range | None:
         """Of a quotient or remainder, if all the tile's elements have one quotient."""
         code, dividend, divisor = self._code, self._range(op.lhs), self._range(op.rhs)
         if dividend is None or divisor is None or any(self._kernel.plan.strides.of(op.rhs)):
@@ -192,35 +166,35 @@ class Interior:
         )
         if isinstance(op, ir.Remainder):
             self._wraps[op.result] = passed
-            return _Range(low, high, conditions)
+            return Range(low, high, conditions)
         self._wraps[op.result] = quotient
-        return _Range(quotient, quotient, conditions)
+        return Range(quotient, quotient, conditions)
 
-    def _range(self, tile: ir.Value) -> _Range | None:
+    def _range(self, tile: ir.Value) -> Range | None:
         if tile not in self._ranges:
             op, element = ir.producer_of(tile), ir.element_of(tile)
             element = lowered_element(element) if ir.is_pointer(element) else element
             # A held tile may have outlived what it was computed from, but indices need only scalars.
             is_lost = tile in self._kernel.held and not isinstance(op, ir.Division)
-            if op is None or element not in _LIMITS or is_lost:
+            if op is None or element not in LIMITS or is_lost:
                 self._ranges[tile] = None
             else:
-                self._ranges[tile] = self._compute_range(op, _LIMITS[element])
+                self._ranges[tile] = self._compute_range(op, LIMITS[element])
         return self._ranges[tile]
 
-    def _within(self, low: Int, high: Int, limit: int, *earlier: _Range) -> _Range:
+    def _within(self, low: Int, high: Int, limit: int, *earlier: Range) -> Range:
         tests = self._code.test("sle", -limit, low), self._code.test("slt", high, limit)
         inherited = {id(c): c for each in earlier for c in each.conditions}
-        return _Range(low, high, (*tests, *inherited.values()))
+        return Range(low, high, (*tests, *inherited.values()))
 
-    def _compute_range(self, op: ir.Operation, limit: int) -> _Range | None:
+    def _compute_range(self, op: ir.Operation, limit: int) -> Range | None:
         code = self._code
         if isinstance(op, ir.ArangeOp):
-            return _Range(op.start, op.start + ir.shape_of(op.result)[0] - 1)
+            return Range(op.start, op.start + ir.shape_of(op.result)[0] - 1)
         if isinstance(op, (ir.ConstantOp, ir.SplatOp)):
             scalar = self._kernel.scalars[op.source] if isinstance(op, ir.SplatOp) else op.value
             number = code.resize(code.known(scalar), "i64")
-            return _Range(number, number) if limit == _LIMITS["i32"] else self._within(number, number, limit)
+            return Range(number, number) if limit == LIMITS["i32"] else self._within(number, number, limit)
         if isinstance(op, (ir.HintOp, ir.ExtSIOp, ir.PtrToIntOp)) or (
             isinstance(op, ir.ShapeOp) and source_axes(op) is not None
         ):
@@ -243,8 +217,8 @@ class Interior:
             return self._within(code.add(a.low, b.low), code.add(a.high, b.high), limit, a, b)
         if isinstance(op, ir.SubIOp):
             return self._within(code.sub(a.low, b.high), code.sub(a.high, b.low), limit, a, b)
-        if limit > _LIMITS["i32"]:
-            a, b = (self._within(x.low, x.high, _LIMITS["i32"], x) for x in (a, b))
+        if limit > LIMITS["i32"]:
+            a, b = (self._within(x.low, x.high, LIMITS["i32"], x) for x in (a, b))
         corners = [
             code.mul(x, y)
             for x in {id(v): v for v in a[:2]}.values()

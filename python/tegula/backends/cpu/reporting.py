@@ -5,11 +5,11 @@ from __future__ import annotations
 from tegula import ir
 from tegula.backends.cpu.access import active_lanes
 from tegula.backends.cpu.code import POINTER, Int, width_of
-from tegula.backends.cpu.interior import Interior
 from tegula.backends.cpu.kernel_state import KernelState, last_axis
 from tegula.backends.cpu.lanes import Index, Varying
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.pausing import EXIT_MARK, library_calls
+from tegula.backends.cpu.proofs import Prover
 from tegula.backends.cpu.scratch import packed_strides
 from tegula.backends.faults import register_site
 
@@ -49,7 +49,7 @@ def lower_assert(kernel: KernelState, op: ir.AssertOp) -> None:
             code.create("llvm.store", operands, attributes={EXIT_MARK: position == 0 or None})
 
     # Most checks are of indices, whose bounds follow from a few scalars.
-    is_proved = Interior(kernel, []).proves(op.condition)
+    is_proved = Prover(kernel, op.condition).proves(op.condition)
     code.choose(is_proved, tuple, lambda: in_versions(kernel, list(op.operands), build))
 
 
