@@ -255,6 +255,9 @@ class FusionPlan:
             return Fuse.INDEX
         if source_axes(op) is not None:  # Its source is judged next.
             return Fuse.RENAMES_AXES
+        if not ir.is_float(ir.element_of(op.result)):
+            # A check of integers is mostly settled from their bounds, which a held tile would hide.
+            sinks = {sink for sink in sinks if not isinstance(sink.anchor, ir.AssertOp)}
         if any(self._enclosing_loop(sink.anchor, op.block) is not None for sink in sinks):
             return Hold.USED_IN_LOOP
         if any(isinstance(step, ir.BroadcastOp) for sink in sinks for step in sink.path):

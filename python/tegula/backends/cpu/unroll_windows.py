@@ -21,8 +21,10 @@ def unroll_windows(module: ir.Module) -> None:
             continue
         body, steps = ir.operations_of(loop.body)[:-1], range(*bounds)
         loads = [op for op in body if isinstance(op, ir.LoadOp)]
-        is_short = not steps[_MOST_LOADS // max(len(loads), 1) :]
-        if is_short and all(map(is_fusible, body)) and any(_is_split(load.pointer) for load in loads):
+        checks = [op for op in body if isinstance(op, ir.AssertOp)]
+        is_short = not steps[_MOST_LOADS // max(len(loads), len(checks), 1) :]
+        is_one_nest = all(op in checks or is_fusible(op) for op in body)
+        if is_short and is_one_nest and any(_is_split(load.pointer) for load in loads):
             _unroll(loop, body, steps)
 
 
