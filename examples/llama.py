@@ -106,20 +106,20 @@ class Llama:
         self.caches = aligned(
             torch.zeros(len(layers), 2, config.num_key_value_heads, cached, dim, dtype=torch.half)
         )
+        self.first_norm, *next_norms = *norms("input_layernorm"), aligned(model.model.norm.weight.float())
         self.layers = list(
             zip(
-                norms("input_layernorm"),
                 projections("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", block=dim),
                 self.caches,
                 projections("self_attn.o_proj"),
                 norms("post_attention_layernorm"),
                 projections("mlp.gate_proj", "mlp.up_proj", block=2 * self.group, join=in_turns),
                 projections("mlp.down_proj"),
+                next_norms,
                 strict=True,
             )
         )
         self.table = aligned(model.model.embed_tokens.weight.bfloat16())
-        self.last_norm = aligned(model.model.norm.weight.float())
         (self.head,) = pack([model.lm_head.weight], bits, self.group, self.head_block)
         angles = torch.arange(context)[:, None] * model.model.rotary_emb.inv_freq.float()
         self.angles = aligned(torch.cat([angles.cos(), angles.sin()], 1))
@@ -129,7 +129,7 @@ class Llama:
             return Scaled(aligned(values), aligned(torch.zeros(CHUNK, size // self.group, 2)))
 
         self.tokens, self.logits = np.zeros(context + 1, np.int32), aligned(torch.zeros(config.vocab_size))
-        self.hidden = aligned(torch.zeros(CHUNK, width))
+        self.hidden, self.finished = aligned(torch.zeros(CHUNK, width)), np.zeros(CHUNK, np.int32)
         self.queries = aligned(torch.zeros(CHUNK, config.num_attention_heads * dim))
         self.normed, self.attended, self.gated = map(activations, (width, self.queries.shape[1], inner))
 
@@ -139,7 +139,7 @@ class Llama:
         return sum(array.nbytes for matrix in matrices for array in matrix)
 
     def run_layers(self, first, count):
-        """Takes `count` of the tokens from position `first`, and leaves their states in `hidden`."""
+        """Takes `count` of the tokens from position `first`, and leaves their last states in `normed`."""
         config, bits, group, block = self.config, self.bits, self.group, self.block
         width, inner, dim, eps = (
             config.hidden_size,
@@ -159,32 +159,29 @@ class Llama:
             self.attended,
             self.gated,
         )
-        norm, linear = kernels.norm_kernel[(count,)], kernels.linear_kernel[count, width // block]
-        qkv = kernels.qkv_kernel[count, heads + 2 * kv_heads]
-        attention, swiglu = (
+        qkv, attention = (
+            kernels.qkv_kernel[count, heads + 2 * kv_heads],
             kernels.attention_kernel[count, heads],
-            kernels.gated_kernel[count, inner // group],
         )
-        sizes = heads, kv_heads, dim, cached, bits, group
+        swiglu, add = (
+            kernels.gated_kernel[count, inner // group],
+            kernels.residual_kernel[count, width // block],
+        )
+        sizes, state = (heads, kv_heads, dim, cached, bits, group), (hidden, self.finished)
 
-        kernels.embed_kernel[(count,)](self.tokens, self.table, hidden, first, width)
-        for first_norm, w_qkv, cache, w_out, second_norm, w_gated, w_down in self.layers:
-            norm(hidden, first_norm, *normed, eps, width, bits, group)
+        embedding = self.tokens, self.table, hidden, self.first_norm
+        kernels.embed_kernel[(count,)](*embedding, *normed, first, eps, width, bits, group)
+        for w_qkv, cache, w_out, norm, w_gated, w_down, next_norm in self.layers:
             qkv(*normed, *w_qkv, self.angles, queries, cache, first, width, *sizes)
             attention(queries, cache, *attended, first, *sizes, KEYS_AT_ONCE)
-            linear(*attended, *w_out, hidden, True, heads * dim, bits, group, block)
-            norm(hidden, second_norm, *normed, eps, width, bits, group)
+            add(*attended, *w_out, *state, norm, *normed, eps, width, heads * dim, bits, group, block)
             swiglu(*normed, *w_gated, *gated, width, bits, group)
-            linear(*gated, *w_down, hidden, True, inner, bits, group, block)
+            add(*gated, *w_down, *state, next_norm, *normed, eps, width, inner, bits, group, block)
 
     def pick(self, row, position):
-        """Fills `logits` from one row of `hidden`, and puts the likeliest token at `position`."""
-        config, count = self.config, len(self.logits)
-        sizes = config.hidden_size, self.bits, self.group
-        kernels.norm_kernel[(1,)](self.hidden[row], self.last_norm, *self.normed, config.rms_norm_eps, *sizes)
-        kernels.linear_kernel[1, count // self.head_block](
-            *self.normed, *self.head, self.logits, False, *sizes, self.head_block
-        )
+        """Fills `logits` from one row of `normed`, and puts the likeliest token at `position`."""
+        count, sizes = len(self.logits), (self.config.hidden_size, self.bits, self.group, self.head_block)
+        kernels.logits_kernel[(count // self.head_block,)](*self.normed, *self.head, self.logits, row, *sizes)
         kernels.pick_kernel[(1,)](self.logits, self.tokens, position, count)
         return int(self.tokens[position])
 

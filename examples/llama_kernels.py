@@ -65,22 +65,33 @@ def project(
     return total.reshape(BLOCK)
 
 
-@tegula.jit(do_not_specialize=["first"])
-def embed_kernel(tokens, table, hidden, first, WIDTH: tl.constexpr):
-    token, cols = tl.program_id(0), tl.arange(0, WIDTH)
-    row = tl.load(tokens + first + token).to(tl.int64)
-    tl.store(hidden + token * WIDTH + cols, tl.load(table + row * WIDTH + cols))
-
-
 @tegula.jit
-def norm_kernel(
-    hidden, weight, x, x_scales, EPS: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr
+def normalise(
+    hidden,
+    weight,
+    x,
+    x_scales,
+    token,
+    EPS: tl.constexpr,
+    K: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
 ):
-    token = tl.program_id(0)
     cols = tl.arange(0, K // GROUP)[:, None] * GROUP + tl.arange(0, GROUP)
     values = tl.load(hidden + token * K + cols)
     values *= tl.rsqrt(tl.sum(tl.sum(values * values, 0)) / K + EPS) * tl.load(weight + cols)
     store_activations(x, x_scales, token * (K // GROUP), values, BITS)
+
+
+@tegula.jit(do_not_specialize=["first"])
+def embed_kernel(
+    tokens, table, hidden, norm, y, y_scales, first,
+    EPS: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    token, cols = tl.program_id(0), tl.arange(0, WIDTH)
+    row = tl.load(tokens + first + token).to(tl.int64)
+    tl.store(hidden + token * WIDTH + cols, tl.load(table + row * WIDTH + cols))
+    normalise(hidden, norm, y, y_scales, token, EPS, WIDTH, BITS, GROUP)
 
 
 @tegula.jit(do_not_specialize=["first"])
@@ -145,14 +156,29 @@ def gated_kernel(
 
 
 @tegula.jit
-def linear_kernel(
-    x, x_scales, w, w_scales, out,
-    ADD: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+def residual_kernel(
+    x, x_scales, w, w_scales, hidden, finished, norm, y, y_scales,
+    EPS: tl.constexpr, WIDTH: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """Adds to `hidden`. The last of a token's programs to finish also normalises it, which saves a launch."""
     token, block, blocks = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     result = project(x, x_scales, w, w_scales, token, block, blocks, K, BITS, GROUP, BLOCK)
-    out += (token * blocks + block) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out, result + tl.load(out) if ADD else result)
+    own = hidden + token * WIDTH + block * BLOCK + tl.arange(0, BLOCK)
+    tl.store(own, result + tl.load(own))
+    if tl.atomic_add(finished + token, 1) == blocks - 1:
+        tl.store(finished + token, 0)
+        normalise(hidden, norm, y, y_scales, token, EPS, WIDTH, BITS, GROUP)
+
+
+@tegula.jit(do_not_specialize=["token"])
+def logits_kernel(
+    x, x_scales, w, w_scales, logits, token,
+    K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    block, blocks = tl.program_id(0), tl.num_programs(0)
+    result = project(x, x_scales, w, w_scales, token, block, blocks, K, BITS, GROUP, BLOCK)
+    tl.store(logits + block * BLOCK + tl.arange(0, BLOCK), result)
 
 
 @tegula.jit(do_not_specialize=["position"])
