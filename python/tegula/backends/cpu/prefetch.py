@@ -168,6 +168,8 @@ class Prefetcher:
     def in_rows(self, anchor: ir.ReduceOp, vectors: list[Index], across: int) -> None:
         """At a vector of each of several neighbours along `across`. They take turns at fetching a line."""
         code, shape, first = self._code, self._nests.get(anchor), vectors[0]
+        if code.machine.prefetches_fill_first_cache:  # So many streams keep the hardware's prefetcher busy.
+            return
         footprints = [each for _, each in self._small_footprints() if each.shape == shape]
         assert first.axis is not None
         turns = len(vectors)
