@@ -19,7 +19,7 @@ from tegula.backends.cpu.lanes import Index, Path, in_source
 from tegula.backends.cpu.plan import needs_held_source
 
 SHORT_ROW, _LONG_ROW = 64, 128
-_CHEAPEST_SHORT_WIDENED, _COSTLIEST_WIDENED = 13, 150
+_CHEAPEST_SHORT_WIDENED, _MOST_WIDENED_TILES = 13, 64
 
 
 class Stretch(NamedTuple):
@@ -66,10 +66,10 @@ class Stretches:
         cost = sum(kernel.plan.cost.get(root, 1) for root in self._roots if root not in kernel.held)
         is_narrow = kernel.code.machine.vector_registers == 16
         is_plain = self.is_complete and (self._is_long or self.joins or cost >= _CHEAPEST_SHORT_WIDENED)
-        if not is_plain or cost > _COSTLIEST_WIDENED:
+        data = [tile for tile, _ in kernel.fused_tree(self._roots) if not kernel.plan.is_index(tile)]
+        if not is_plain or len(data) > _MOST_WIDENED_TILES:
             return 1
-        data = {ir.element_of(x) for x, _ in kernel.fused_tree(self._roots) if not kernel.plan.is_index(x)}
-        if self._is_long and data - {"i1"} == {"i8"}:
+        if self._is_long and set(map(ir.element_of, data)) - {"i1"} == {"i8"}:
             return 4
         return 2 if is_narrow else 1
 
