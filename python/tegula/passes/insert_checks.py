@@ -170,6 +170,16 @@ def _check_accesses(module: ir.Module) -> None:
         check.require(check.either(*inside, *idle), f"out-of-bounds {action} {arrays} at element", element)
 
 
+def mask_of(condition: ir.Value) -> ir.Value | None:
+    """Of a check as `_check_accesses` makes them: a tile, outside of which it always passes."""
+    either = ir.producer_of(condition)
+    for idle in map(ir.producer_of, either.operands) if isinstance(either, ir.OrIOp) else ():
+        is_negation = isinstance(idle, ir.CmpIOp) and idle.predicate == "eq" and ir.constant_of(idle.rhs) == 0
+        if is_negation and ir.element_of(idle.lhs) == "i1" and ir.shape_of(idle.lhs):
+            return idle.lhs
+    return None
+
+
 def _locate(
     check: _Check, address: ir.Value, size: int, base: ir.Value, low: ir.Value, high: ir.Value
 ) -> tuple[ir.Value, ir.Value]:

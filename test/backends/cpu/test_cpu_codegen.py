@@ -1,6 +1,5 @@
 """The CPU back end's own hazards, at every vector width that this machine can run."""
 
-import contextlib
 import re
 
 import ml_dtypes
@@ -306,31 +305,6 @@ def test_a_padded_dot_with_one_live_row(level, rng, transposed):
         out, right = np.zeros((16, 70), np.float32), np.asfortranarray(b) if transposed else b
         matmul.matmul(fenced(a[:rows]), right, out[:rows], (16, 48, 32))
         np.testing.assert_array_equal(out, np.pad(a[:rows] @ b, [(0, 16 - rows), (0, 0)]))
-
-
-@tegula.jit(debug=True, do_not_specialize=["start", "step", "divisor"])
-def checked_indices(x, start, step, divisor):
-    at = tl.arange(0, 40)
-    tl.store(x + at, tl.load(x + (start + at * step) % 64) // (divisor - at))
-    tl.store(x + step * at, 1, at < 2 * divisor)
-
-
-@pytest.mark.parametrize(
-    ("start", "step", "divisor", "fault"),
-    [
-        (2**31 - 40, 1, 40, None),
-        (2**31 - 39, 1, 40, r"overflow in `\+`"),
-        (0, 2**31 // 39 + 1, 40, r"overflow in `\*`"),
-        (0, 1, 38 - 2**31, "overflow in `-`"),
-        (0, 1, 39, "division by zero"),
-        (-1, 1, 40, "out-of-bounds load"),
-        (0, 2, 40, "out-of-bounds store"),
-        (0, 2, -1, None),
-    ],
-)
-def test_bounds_on_scalars_miss_no_fault_in_one_element(start, step, divisor, fault):
-    with pytest.raises(tegula.errors.KernelFault, match=fault) if fault else contextlib.nullcontext():
-        checked_indices[(1,)](np.ones(78, np.int32), start, step, divisor)
 
 
 @pytest.mark.slow

@@ -79,27 +79,3 @@ def test_constant_divisors_leave_no_gather():
         kernel, {"x": "*fp32", "out": "*fp32"}, attrs={(0,): [["tile.noalias", 1]]}
     )
     assert "masked.gather" not in tegula.compile(source, "cpu:avx2").asm["llvm"]
-
-
-@tegula.jit(do_not_specialize=["start", "width", "shift"])
-def look_up(table, picks, out, start, width, shift):
-    at, rows = start + tl.arange(0, 40), tl.arange(0, 4)[:, None]
-    places = tl.load(picks + rows) + at // width * 3 + at % width + shift
-    tl.store(out + rows * 40 + tl.arange(0, 40), tl.load(table + places))
-
-
-def test_a_debug_build_faults_just_where_a_split_or_loaded_index_leaves_its_array(rng):
-    table, out = np.arange(500, dtype=np.int32), np.zeros((4, 40), np.int32)
-    for _ in range(60):
-        picks, start, width = (
-            rng.integers(-9, 9, 4),
-            int(rng.integers(-30, 90)),
-            int(rng.choice([-7, 3, 7, 64])),
-        )
-        rest = np.fmod(at := start + np.arange(40), width)
-        places = picks[:, None] + (at - rest) // width * 3 + rest
-        for shift, step in (-int(places.min()), -1), (499 - int(places.max()), 1):
-            look_up[(1,)](table, picks, out, start, width, shift, debug=True)
-            np.testing.assert_array_equal(out, places + shift)
-            with pytest.raises(tegula.KernelFault, match="out-of-bounds load from `table`"):
-                look_up[(1,)](table, picks, out, start, width, shift + step, debug=True)

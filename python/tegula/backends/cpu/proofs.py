@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial, reduce
 from typing import Any
 
@@ -13,9 +15,45 @@ from tegula.backends.cpu.interior import LIMITS, Interior, Range
 from tegula.backends.cpu.kernel_state import KernelState
 from tegula.backends.cpu.lanes import Index
 from tegula.backends.cpu.nests import Nest
-from tegula.passes.insert_checks import checked_for_overflow
+from tegula.passes.insert_checks import checked_for_overflow, mask_of
 
 _LEAST_REPEATS = 8  # A tile that is broadcast less costs as much to measure as to check.
+
+_Placement = tuple[int | None, ...]
+"""A tile's axis behind each axis of the checked one."""
+
+
+def _placements(checked: ir.Value) -> dict[ir.Value, set[_Placement]]:
+    """How each tile of indices lies within `checked`."""
+    found: dict[ir.Value, set[_Placement]] = defaultdict(set)
+    pending: list[tuple[ir.Value, _Placement]] = [(checked, tuple(range(len(ir.shape_of(checked)))))]
+    while pending:
+        tile, placement = pending.pop()
+        placement = tuple(None if x is None or ir.shape_of(tile)[x] == 1 else x for x in placement)
+        if placement in found[tile]:
+            continue
+        found[tile].add(placement)
+        op = ir.producer_of(tile)
+        if isinstance(op, ir.ShapeOp) and (axes := source_axes(op)) is not None:
+            pending.append((op.source, tuple(None if x is None else axes[x] for x in placement)))
+        elif isinstance(op, ir.Elementwise):
+            pending += [(operand, placement) for operand in op.operands if ir.shape_of(operand)]
+    return found
+
+
+def _unrenamed(tile: ir.Value) -> ir.Value:
+    op = ir.producer_of(tile)
+    return _unrenamed(op.source) if isinstance(op, ir.ShapeOp) and source_axes(op) is not None else tile
+
+
+def _comparisons(mask: ir.Value) -> Iterator[ir.CmpIOp]:
+    """Signed ones, which hold wherever `mask` is true."""
+    op = ir.producer_of(_unrenamed(mask))
+    if isinstance(op, ir.AndIOp):
+        for operand in op.operands:
+            yield from _comparisons(operand)
+    elif isinstance(op, ir.CmpIOp) and op.predicate[0] == "s":
+        yield op
 
 
 class Prover(Interior):
@@ -26,6 +64,30 @@ class Prover(Interior):
         most = math.prod(ir.shape_of(checked)) // _LEAST_REPEATS
         self._measurable = {x for x, _ in kernel.fused_tree([checked]) if math.prod(ir.shape_of(x)) <= most}
         """What a held tile was computed from may be gone."""
+        if (mask := mask_of(checked)) is not None:
+            self._assume(mask, checked)
+
+    def _assume(self, mask: ir.Value, checked: ir.Value) -> None:
+        """Narrows the ranges of the indices that `mask` compares, to those of its true elements."""
+        code, placements, narrowed = self._code, _placements(checked), dict[ir.Value, Range]()
+        for op in _comparisons(mask):
+            small, large = (op.lhs, op.rhs) if op.predicate[1] == "l" else (op.rhs, op.lhs)
+            below, above, gap = self._range(small), self._range(large), int(op.predicate[2] == "t")
+            if below is None or above is None:
+                continue
+            for side, found in (small, below), (large, above):
+                tile = _unrenamed(side)
+                # With `i[:, None] < n` for a mask, `i[None, :]` still takes all its values.
+                if len(placements[tile]) > 1 or isinstance(ir.producer_of(tile), (ir.SplatOp, ir.ConstantOp)):
+                    continue
+                low, high, conditions = narrowed.get(tile, found)
+                if side == small:
+                    high = code.max(low, code.min(high, code.sub(above.high, gap)))
+                else:
+                    low = code.min(high, code.max(low, code.add(below.low, gap)))
+                narrowed[tile] = Range(low, high, (*conditions, *below.conditions, *above.conditions))
+        if narrowed:
+            self._ranges = dict(narrowed)
 
     def proves(self, truth: ir.Value) -> Any:
         """A test on scalars which passes only if every element is true: a Python bool, or an i1."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tegula import ir
 from tegula.backends.cpu.access import active_lanes
 from tegula.backends.cpu.code import POINTER, Int, width_of
+from tegula.backends.cpu.interior import Interior
 from tegula.backends.cpu.kernel_state import KernelState, last_axis
 from tegula.backends.cpu.lanes import Index, Varying
 from tegula.backends.cpu.nests import Nest, in_versions
@@ -12,6 +13,7 @@ from tegula.backends.cpu.pausing import EXIT_MARK, library_calls
 from tegula.backends.cpu.proofs import Prover
 from tegula.backends.cpu.scratch import packed_strides
 from tegula.backends.faults import register_site
+from tegula.passes.insert_checks import mask_of
 
 _CLOCK_MONOTONIC = 1
 
@@ -30,7 +32,9 @@ def lower_assert(kernel: KernelState, op: ir.AssertOp) -> None:
             detail = code.integer(0) if op.detail is None else nest.dense(op.detail, index)
             code.if_else(code.any_lane(failed), lambda: report(index, failed, detail))
 
-        nest.everywhere(shape, last_axis(shape), kernel.lanes_for([]), check)
+        mask = mask_of(op.condition)
+        live = () if mask is None else Interior(kernel, []).live_sizes(mask)
+        nest.everywhere(shape, last_axis(shape), kernel.lanes_for([]), check, live)
 
     def report(index: Index, failed: ir.Value, detail: ir.Value) -> None:
         coordinates = list(index.coordinates)

@@ -21,11 +21,42 @@ def unroll_windows(module: ir.Module) -> None:
             continue
         body, steps = ir.operations_of(loop.body)[:-1], range(*bounds)
         loads = [op for op in body if isinstance(op, ir.LoadOp)]
-        checks = [op for op in body if isinstance(op, ir.AssertOp)]
-        is_short = not steps[_MOST_LOADS // max(len(loads), len(checks), 1) :]
-        is_one_nest = all(op in checks or is_fusible(op) for op in body)
-        if is_short and is_one_nest and any(_is_split(load.pointer) for load in loads):
+        if steps[_MOST_LOADS // max(len(loads), 1) :] or not any(_is_split(load.pointer) for load in loads):
+            continue
+        checks = [op for op in body if not is_fusible(op)]
+        if not all(map(_only_checks, checks)):
+            continue
+        if checks and _check_first(loop, body, checks):
+            _unroll(loop, [op for op in body if op not in checks], steps)
+        elif not steps[_MOST_LOADS // max(len(ir.find(loop, ir.AssertOp)), 1) :]:
             _unroll(loop, body, steps)
+
+
+def _only_checks(op: ir.Operation) -> bool:
+    if not isinstance(op, ir.ForOp) or op.results:
+        return isinstance(op, ir.AssertOp)
+    body = ir.operations_of(op.body)[:-1]
+    return all(_only_checks(x) or (is_fusible(x) and not isinstance(x, ir.LoadOp)) for x in body)
+
+
+def _check_first(loop: ir.ForOp, body: list[ir.Operation], checks: list[ir.Operation]) -> bool:
+    """Gives checks of indices alone a loop of their own, so that a debug build compiles each only once."""
+    needed, kept = set[ir.Value](), []
+    for op in reversed(body):
+        if op in checks or not needed.isdisjoint(op.results):
+            kept.append(op)
+            needed.update(operand for each in (op, *ir.walk(op)) for operand in each.operands)
+    if not needed.isdisjoint(loop.carried) or any(isinstance(op, ir.LoadOp) for op in kept):
+        return False
+    builder = ir.Builder(loop)
+
+    def check(index: ir.Value, _: object) -> None:
+        renamed = {loop.index: index}
+        for op in reversed(kept):
+            builder.clone(op, renamed)
+
+    builder.for_loop(loop.lower, loop.upper, loop.step, [], check)
+    return True
 
 
 def _is_split(pointers: ir.Value) -> bool:
