@@ -174,8 +174,9 @@ def mask_of(condition: ir.Value) -> ir.Value | None:
     """Of a check as `_check_accesses` makes them: a tile, outside of which it always passes."""
     either = ir.producer_of(condition)
     for idle in map(ir.producer_of, either.operands) if isinstance(either, ir.OrIOp) else ():
-        is_negation = isinstance(idle, ir.CmpIOp) and idle.predicate == "eq" and ir.constant_of(idle.rhs) == 0
-        if is_negation and ir.element_of(idle.lhs) == "i1" and ir.shape_of(idle.lhs):
+        if not isinstance(idle, ir.CmpIOp) or ir.element_of(idle.lhs) != "i1":
+            continue
+        if idle.predicate == "eq" and ir.constant_of(idle.rhs) == 0 and ir.shape_of(idle.lhs):
             return idle.lhs
     return None
 

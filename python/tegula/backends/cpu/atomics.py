@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from tegula import ir
 from tegula.backends.cpu import access
@@ -15,6 +18,7 @@ from tegula.backends.cpu.elementwise import lowered_element
 from tegula.backends.cpu.kernel_state import KernelState
 from tegula.backends.cpu.lanes import Index, Linear, Uniform, Varying, dense
 from tegula.backends.cpu.nests import Nest, in_versions
+from tegula.backends.cpu.pending_updates import Apply, Combine, PendingUpdates, is_mergeable, lasting_update
 from tegula.backends.cpu.prefetch import LINE_BYTES
 from tegula.backends.cpu.row_locks import GUARDED_BYTES, row_axis
 
@@ -27,8 +31,7 @@ _INTEGER_UPDATES = {
     **{"max": ir.MaxSIOp, "min": ir.MinSIOp, "umax": ir.MaxUIOp, "umin": ir.MinUIOp},
 }
 _MOST_FETCHED_BYTES = 32 << 10
-
-Combine = Callable[[ir.Value, ir.Value], ir.Value]
+_SAMPLES = 6
 
 
 @dataclass
@@ -63,6 +66,8 @@ class _Access:
             self._code.if_else(
                 has_locks, lambda: self._by_rows(combine, axis), lambda: self._by_instructions(apply, width)
             )
+        elif combine and is_mergeable(kernel.plan, op):
+            self._merged(combine, guarded, width)
         else:
             self._by_instructions(guarded, width)
         if self._target:
@@ -119,6 +124,24 @@ class _Access:
             nest.everywhere(self._shape, axis, width, visit_vector)
         else:
             nest.rows(self._shape, (), lambda index: self._visit(nest, index, apply))
+
+    def _merged(self, combine: Combine, apply: Apply, width: int) -> None:
+        kernel, element = self.kernel, lowered_element(ir.element_of(self.op.result))
+        pending = kernel.pending_updates or PendingUpdates(self._code, kernel.scratch, element)
+
+        def note(pointer: ir.Value, value: ir.Value) -> list[ir.Value]:
+            pending.add(pointer, value, combine, apply)
+            return [value]
+
+        def merge() -> None:
+            self._by_instructions(note, 0)
+            if not pending.is_lasting:
+                pending.flush(apply)
+
+        count, nest = math.prod(self._shape), Nest(kernel)
+        places = (np.unravel_index((count - 1) * n // (_SAMPLES - 1), self._shape) for n in range(_SAMPLES))
+        sampled = [nest.dense(self.op.pointer, Index(tuple(map(int, place)))) for place in places]
+        self._code.if_else(pending.pays(sampled, count), merge, lambda: self._by_instructions(apply, width))
 
     def _by_rows(self, combine: Combine, axis: int) -> None:
         kernel, code, op, size = self.kernel, self._code, self.op, self._size
@@ -198,7 +221,8 @@ def _read(kernel: KernelState, pointer: ir.Value, bits: str, ordering: int) -> i
     return kernel.code.op("llvm.load", pointer, type=bits, alignment=ir.size_of(bits), ordering=ordering)
 
 
-def lower_update(kernel: KernelState, op: ir.AtomicRMWOp) -> None:
+def _ways_to_update(kernel: KernelState, op: ir.AtomicRMWOp) -> tuple[Apply, Combine]:
+    """In memory, and on values."""
     code, element, kind = kernel.code, ir.element_of(op.result), op.kind
     ordering, held = _ORDERINGS[op.ordering], lowered_element(element)
     wide, convert = "f64" if element == "f64" else "f32", kernel.elementwise.convert
@@ -229,12 +253,26 @@ def lower_update(kernel: KernelState, op: ir.AtomicRMWOp) -> None:
         start = [code.bitcast(code.load(pointer, held, width), bits), code.constant(1, "i1")]
         return [code.bitcast(code.while_loop(start, lambda state: state[1], attempt)[0], numbers)]
 
-    if kind in _UPDATES:
-        _Access(kernel, op, [op.value]).emit(update_natively, combine=combine)
-    else:
-        # A locked instruction costs the same for 16 bytes as for 4.
-        per_swap = 16 // ir.size_of(element) if "cx16" in code.machine.features else 0
-        _Access(kernel, op, [op.value]).emit(update_floats, per_swap, combine)
+    return update_natively if kind in _UPDATES else update_floats, combine
+
+
+def lower_update(kernel: KernelState, op: ir.AtomicRMWOp) -> None:
+    apply, combine = _ways_to_update(kernel, op)
+    # A locked instruction costs the same for 16 bytes as for 4.
+    is_wide = op.kind not in _UPDATES and "cx16" in kernel.code.machine.features
+    per_swap = 16 // ir.size_of(ir.element_of(op.result)) if is_wide else 0
+    _Access(kernel, op, [op.value]).emit(apply, per_swap, combine)
+
+
+@contextmanager
+def merging_updates(kernel: KernelState) -> Iterator[None]:
+    """Around the loop over programs."""
+    if (op := lasting_update(kernel.plan)) is not None:
+        element, end = lowered_element(ir.element_of(op.result)), len(kernel.plan.ops)
+        kernel.pending_updates = PendingUpdates(kernel.code, kernel.scratch, element, end)
+    yield
+    if op is not None and kernel.pending_updates:
+        kernel.pending_updates.flush(_ways_to_update(kernel, op)[0])
 
 
 def lower_compare_and_swap(kernel: KernelState, op: ir.AtomicCASOp) -> None:

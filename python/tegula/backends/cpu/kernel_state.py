@@ -9,6 +9,7 @@ from tegula import ir
 from tegula.analysis.address.strides import source_axes
 from tegula.backends.cpu.code import CpuBuilder
 from tegula.backends.cpu.elementwise import ElementwiseLowering, has_rule, lowered_element
+from tegula.backends.cpu.pending_updates import PendingUpdates
 from tegula.backends.cpu.plan import READS_HELD_SOURCE, FusionPlan, is_fusible
 from tegula.backends.cpu.prefetch import Prefetcher
 from tegula.backends.cpu.row_locks import RowLocks
@@ -31,6 +32,8 @@ class KernelState:
     prefetcher: Prefetcher
     """Of the block that is being lowered."""
     locks: RowLocks
+    pending_updates: PendingUpdates | None = None
+    """Those that outlast a program."""
     program: list[ir.Value] = field(default_factory=list)
     scalars: dict[ir.Value, ir.Value] = field(default_factory=dict)
     held: dict[ir.Value, Held] = field(default_factory=dict)

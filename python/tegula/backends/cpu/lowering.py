@@ -73,7 +73,8 @@ def lower_to_vectors(module: ir.Module, metadata: Metadata, machine: Machine) ->
             kernel.scalars[argument] = (
                 code.test("ne", code.load(slot, "i8"), 0) if element == "i1" else code.load(slot, element)
             )
-        _each_program(kernel, first, end, source)
+        with atomics.merging_updates(kernel):
+            _each_program(kernel, first, end, source)
         if code.has_streaming_stores:
             code.intrinsic("llvm.x86.sse.sfence", [])
         code.create("llvm.return", [code.constant(0, "i32")])

@@ -86,7 +86,7 @@ class FusionPlan:
         self.strides = StrideAnalysis(kernel)
         self.effects = EffectsAnalysis(kernel)
         self.waiting = Waiting(kernel)
-        self.reads = self.effects.of(kernel).reads
+        self.reads, self._written = self.effects.of(kernel)
         self.ops = list(ir.walk(kernel))
         self.position = {op: position for position, op in enumerate(self.ops)}
         self.decisions: dict[ir.Value, Hold | Fuse] = {}
@@ -245,7 +245,10 @@ class FusionPlan:
                 return Hold.READ_OUT_OF_ORDER
         if not isinstance(op, ir.LoadOp) or not sinks:
             return None
-        ends = (self._reach(sink.anchor, op.block) - self._updates_in_place(op, sink) for sink in sinks)
+        ends = (
+            self._reach(sink.anchor, op.block) - (self._updates_in_place(op, sink) or self._feeds(op, sink))
+            for sink in sinks
+        )
         return Hold.OVERWRITTEN if self._is_overwritten(op, max(ends)) else None
 
     def _weigh(self, op: ir.Operation, sinks: set[Sink]) -> Hold | Fuse:
@@ -273,6 +276,12 @@ class FusionPlan:
             return False
         is_row = store.pointer == pointers and self.strides.of(pointers) in ((1,), (-1,))
         return is_row and self._never_wraps(pointers)
+
+    def _feeds(self, load: ir.LoadOp, sink: Sink) -> bool:
+        """Whether `sink` is an update that may read it element by element: no program that it releases
+        can write there."""
+        is_update = isinstance(sink.anchor, ir.AtomicRMWOp) and sink.anchor.block == load.block
+        return is_update and not self.effects.may_overlap(self.effects.origins(load.pointer), self._written)
 
     def _testing_store(self, load: ir.LoadOp, sinks: set[Sink]) -> ir.StoreOp | None:
         """The load's one sink, if only that may overwrite it, and both are a row of neighbouring elements."""
