@@ -80,16 +80,39 @@ def scatter_add():
     yield Case(name, launch, [1, 16, 64], "index_add_", lambda: theirs.zero_().index_add_(0, index, source))
 
 
+def histogram():
+    def one(bins, dtype):
+        source, index = torch.randint(9, (1 << 20,)).to(dtype), torch.randint(bins, (1 << 20,))
+        out, theirs = torch.empty(2, bins, dtype=dtype)
+
+        def launch(block):
+            kernels.histogram_kernel[(len(index) // block,)](source, index, out.zero_(), len(index), block)
+            return out
+
+        name = f"scatter-add into {bins} of {str(dtype).removeprefix('torch.')}"
+        return Case(
+            name, launch, [1024, 4096], "index_add_", lambda: theirs.zero_().index_add_(0, index, source)
+        )
+
+    yield from (one(bins, dtype) for dtype in (torch.int32, torch.float32) for bins in (256, 100_000))
+
+
 def depthwise():
-    x, weight = torch.randn(8, 64, 56, 56), torch.randn(64, 1, 3, 3)
-    out, count = torch.empty_like(x), x.numel()
+    def one(channels, size, side, layout=torch.contiguous_format):
+        x, weight = torch.randn(8, channels, size, size), torch.randn(channels, 1, side, side)
+        x, is_last = x.contiguous(memory_format=layout), layout == torch.channels_last
+        kernel = kernels.channels_last_kernel if is_last else kernels.depthwise_kernel
+        taps, out = weight.permute(2, 3, 1, 0).contiguous() if is_last else weight, torch.empty_like(x)
 
-    def launch(block):
-        kernels.depthwise_kernel[(cdiv(count, block),)](x, weight, out, count, *x.shape[1:], 3, block)
-        return out
+        def launch(block):
+            kernel[(cdiv(x.numel(), block),)](x, taps, out, x.numel(), *x.shape[1:], side, block)
+            return out
 
-    name = "depthwise 3x3 on 8x64x56x56"
-    yield Case(name, launch, [1024, 4096], "conv2d", lambda: F.conv2d(x, weight, padding=1, groups=64))
+        name = f"depthwise {side}x{side} on 8x{channels}x{size}x{size}{', channels last' * is_last}"
+        peer = partial(F.conv2d, x, weight, padding=side // 2, groups=channels)
+        return Case(name, launch, [1024, 4096], "conv2d", peer)
+
+    yield from (one(64, 56, 3), one(64, 56, 7), one(512, 14, 3), one(64, 56, 3, torch.channels_last))
 
 
 def int8_matmul():
@@ -106,17 +129,19 @@ def int8_matmul():
 
 
 def transpose():
-    def one(n):
-        x, out, copy = torch.randn(3, n, n)
+    def one(n, dtype=torch.float32):
+        x, out, copy = torch.randn(3, n, n).mul(30).to(dtype)
 
         def launch(tile):
             kernels.transpose_kernel[cdiv(n, tile[0]), cdiv(n, tile[1])](x, out, n, n, *tile)
             return out
 
-        tiles = [(32, 32), (64, 64), (128, 64), (128, 128)]
-        return Case(f"transpose {n}x{n}", launch, tiles, "a plain copy", lambda: copy.copy_(x), lambda: x.T)
+        name = f"transpose {n}x{n} of {str(dtype).removeprefix('torch.')}"
+        tiles = [(32, 32), (64, 64), (128, 64), (128, 128), (256, 256)]
+        return Case(name, launch, tiles, "a plain copy", lambda: copy.copy_(x), lambda: x.T)
 
-    yield from map(one, (4096, 3000))
+    yield from map(one, (4096, 3000, 1024))
+    yield from (one(4096, dtype) for dtype in (torch.bfloat16, torch.int8))
 
 
 def pairs():
@@ -184,12 +209,17 @@ def small_ops():
 
 def debug():
     (x, y, out), (q, k, v, heads) = torch.randn(3, 512, 1000).numpy(), torch.randn(4, 2, 512, 64).numpy()
+    image = np.empty_like(x)
     launches = {
         "add": (partial(add.add, x.ravel(), y.ravel(), out.ravel()), out),
         "softmax": (partial(softmax.softmax, x, out), out),
         "layer norm": (partial(layer_norm.layer_norm, x, y[0], y[1], out), out),
         "matmul": (partial(matmul.matmul, x, y.T, out[:, :512]), out[:, :512]),
         "attention": (partial(attention.attention, q, k, v, heads), heads),
+        "depthwise": (
+            partial(kernels.depthwise_kernel[(125,)], x, y, image, x.size, 64, 40, 50, 3, 4096),
+            image,
+        ),
     }
 
     def one(name, launch, result):
@@ -202,8 +232,8 @@ def debug():
 GROUPS = {
     group.__name__.replace("_", "-"): group
     for group in (
-        topk, sort, scatter_add, depthwise, int8_matmul, transpose, pairs, int4_token, int4_along_n,
-        live_rows, small_ops, debug,
+        topk, sort, scatter_add, histogram, depthwise, int8_matmul, transpose, pairs, int4_token,
+        int4_along_n, live_rows, small_ops, debug,
     )
 }  # fmt: skip
 

@@ -26,6 +26,12 @@ def scatter_add_kernel(source, index, out, count, width, ROWS: tl.constexpr, BLO
 
 
 @tegula.jit
+def histogram_kernel(source, index, out, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(out + tl.load(index + at, at < count), tl.load(source + at, at < count), at < count)
+
+
+@tegula.jit
 def depthwise_kernel(x, weight, out, count, C, H, W, SIDE: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     w, h, plane = at % W, at // W % H, at // (W * H)
@@ -36,6 +42,20 @@ def depthwise_kernel(x, weight, out, count, C, H, W, SIDE: tl.constexpr, BLOCK: 
             inside = (at < count) & (row >= 0) & (row < H) & (col >= 0) & (col < W)
             pixels = tl.load(x + (plane * H + row) * W + col, inside, 0.0)
             total += pixels * tl.load(weight + (plane % C * SIDE + i) * SIDE + j, at < count, 0.0)
+    tl.store(out + at, total, at < count)
+
+
+@tegula.jit
+def channels_last_kernel(x, weight, out, count, C, H, W, SIDE: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    c, w, h, image = at % C, at // C % W, at // (C * W) % H, at // (C * W * H)
+    total = tl.zeros([BLOCK], tl.float32)
+    for i in range(SIDE):
+        for j in range(SIDE):
+            row, col = h + i - SIDE // 2, w + j - SIDE // 2
+            inside = (at < count) & (row >= 0) & (row < H) & (col >= 0) & (col < W)
+            pixels = tl.load(x + ((image * H + row) * W + col) * C + c, inside, 0.0)
+            total += pixels * tl.load(weight + (i * SIDE + j) * C + c, at < count, 0.0)
     tl.store(out + at, total, at < count)
 
 
