@@ -162,3 +162,33 @@ def test_extremes_skip_every_nan_and_order_zeros(level, rows, size, axis, rng):
     for row, *found in zip(x, *out, strict=True):
         numbers = sorted(row[~np.isnan(row)], key=lambda value: (value, ~np.signbit(value))) or [np.nan]
         assert list(map(str, found)) == [str(numbers[-1]), str(numbers[0])]
+
+
+@tegula.jit(do_not_specialize=["n"])
+def running_tiles(x, out, n, AXIS: tl.constexpr):
+    rows, cols = tl.arange(0, 4)[:, None], tl.arange(0, 128)[None, :]
+    if AXIS == 0:
+        rows, cols = rows.T, cols.T
+    total = tl.zeros_like(rows + cols).to(tl.float32)
+    chosen, seen, counted, highest = total, total, total + 1, total - 5
+    for first in range(0, n, 128):
+        inside = first + cols < n
+        part = tl.load(x + rows * n + first + cols, inside, 0.0)
+        total += part
+        chosen = tl.where(inside, chosen + (part + 1), chosen)
+        seen += seen * 0.5 + 1
+        counted += part
+        highest = tl.where(inside, tl.maximum(highest, part - 20), highest)
+    sums = [tl.sum(total, AXIS), tl.sum(chosen, AXIS), tl.sum(seen, AXIS), tl.sum(counted, AXIS)]
+    for place in tl.static_range(4):
+        tl.store(out + place * 4 + tl.arange(0, 4), sums[place])
+    tl.store(out + 16 + tl.arange(0, 4), tl.max(highest, AXIS))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_tiles_of_running_results(rng, axis):
+    for n in 0, 100, 128, 300:
+        x, out = rng.integers(-9, 19, (4, n)).astype(np.float32), np.empty((5, 4), np.float32)
+        running_tiles[(1,)](x, out, n, axis)
+        total, seen = x.sum(1), np.full(4, 256 * (1.5 ** -(-n // 128) - 1))
+        np.testing.assert_array_equal(out, [total, total + n, seen, total + 128, (x - 20).max(1, initial=-5)])

@@ -79,3 +79,28 @@ def test_constant_divisors_leave_no_gather():
         kernel, {"x": "*fp32", "out": "*fp32"}, attrs={(0,): [["tile.noalias", 1]]}
     )
     assert "masked.gather" not in tegula.compile(source, "cpu:avx2").asm["llvm"]
+
+
+@tegula.jit
+def convolve(x, weight, out, count, C, H, W, N: tl.constexpr):
+    pixels, filters = tl.program_id(0) * 48 + tl.arange(0, 48)[:, None], tl.arange(0, N)[None, :]
+    w, h, image, total = pixels % W, pixels // W % H, pixels // (W * H), tl.zeros([48, N], tl.float32)
+    for first in range(0, 9 * C, 16):
+        k = first + tl.arange(0, 16)
+        row, col = h + k // 3 % 3 - 1, w + k % 3 - 1
+        inside = (pixels < count) & (k < 9 * C) & (row >= 0) & (row < H) & (col >= 0) & (col < W)
+        patches = tl.load(x + ((image * C + k // 9) * H + row) * W + col, inside, 0.0)
+        total += tl.dot(patches, tl.load(weight + filters * 9 * C + k[:, None], k[:, None] < 9 * C, 0.0))
+    tl.store(out + ((image * N + filters) * H + h) * W + w, total, pixels < count)
+
+
+def test_a_convolution_by_dots_whose_pixels_run_down_the_rows(rng):
+    for height, width in (5, 37), (9, 3):
+        x, weight = (
+            rng.integers(-4, 5, s).astype(np.float32) for s in ((2, 3, height, width), (20, 3, 3, 3))
+        )
+        out, count = fenced(np.zeros((2, 20, height, width), np.float32)), 2 * height * width
+        convolve[(tegula.cdiv(count, 48),)](fenced(x), weight, out, count, 3, height, width, 20)
+        padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+        np.testing.assert_array_equal(out, np.einsum("bchwij,ncij->bnhw", windows, weight))

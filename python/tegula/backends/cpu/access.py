@@ -6,7 +6,18 @@ from typing import Any
 
 from tegula import ir
 from tegula.backends.cpu.code import CpuBuilder, vector_type, width_of
-from tegula.backends.cpu.lanes import Index, LaneValues, Linear, Scattered, Uniform, Varying, dense, steps
+from tegula.backends.cpu.lanes import (
+    Index,
+    LaneValues,
+    Linear,
+    Repeated,
+    Scattered,
+    Uniform,
+    Varying,
+    dense,
+    repeated,
+    steps,
+)
 
 _PAGE_BYTES = 4096
 
@@ -102,6 +113,16 @@ def _load_row(
     return code.if_else(is_readable, whole, lambda: [code.load(pointer, element, width, mask, other)])[0]
 
 
+def _load_spread(code: CpuBuilder, first: ir.Value, element: str, width: int, spread: int) -> ir.Value:
+    """Every `spread`th element. The second half is read from a little earlier, to end with the last lane."""
+    half, back = width * spread // 2, spread - 1
+    low, high = (
+        code.load(code.pointer(code.add(first, at * ir.size_of(element))), element, half)
+        for at in (0, half - back)
+    )
+    return code.shuffle(low, high, [at + back * (at >= half) for at in range(0, 2 * half, spread)])
+
+
 def _store_row(code: CpuBuilder, pointer: ir.Value, vector: ir.Value, mask: Any) -> None:
     """Before AVX-512, a masked store is slow or goes lane by lane, so full vectors go around it."""
     if mask is None or code.machine.vector_bytes == 64 or _is_constant(mask):
@@ -124,9 +145,7 @@ def _pointers(code: CpuBuilder, address: LaneValues, width: int, origin: ir.Valu
     return code.pointer(dense(code, address, width), origin)
 
 
-def _test_steps(
-    code: CpuBuilder, address: Scattered | Varying, size: int, width: int
-) -> tuple[ir.Value, Any, Any]:
+def _test_steps(code: CpuBuilder, address: LaneValues, size: int, width: int) -> tuple[ir.Value, Any, Any]:
     """The first address, and whether at run time the others follow it in a row, or equal it."""
     if isinstance(address, Scattered) and address.scale == size:
         numbers, step, head = address.offsets, 1, code.lane(address.offsets, 0)
@@ -186,6 +205,9 @@ def load(
 
     if isinstance(address, Uniform):
         return Varying(*one(address.value))
+    if isinstance(address, Repeated) and active is None and code.known(address.steps.stride) == size:
+        few = code.load(code.pointer(address.steps.base, origin), element, width // address.times)
+        return Varying(repeated(code, few, address.times, width))
     if isinstance(address, Linear):
         stride = address.stride if isinstance(address.stride, int) else None
         if stride == size:
@@ -197,6 +219,8 @@ def load(
             spread = stride // size
             span = code.load(code.pointer(address.base, origin), element, width * spread)
             return Varying(code.shuffle(span, span, range(0, width * spread, spread)))
+        if active is None and stride is not None and stride in range(2 * size, 5 * size, size):
+            return Varying(_load_spread(code, address.base, element, width, stride // size))
         if stride in (2 * size, 4 * size) and _has_masked_moves(code, size):
             spread = stride // size
             lanes, rest = (
@@ -237,7 +261,7 @@ def store(
     if isinstance(address, (Scattered, Varying)):
         first, in_a_row, _ = _test_steps(code, address, size, width)
         code.if_else(in_a_row, lambda: row(first), scatter)
-    elif isinstance(address, Uniform) or stride is None:
+    elif not isinstance(address, Linear) or stride is None:
         scatter()
     elif stride == size:
         row(address.base)

@@ -11,7 +11,7 @@ from tegula.backends.cpu.kernel_state import KernelState
 
 Values = list[ir.Value]
 
-_IDENTITIES: dict[type[ir.Operation], float] = {
+IDENTITIES: dict[type[ir.Operation], float] = {
     **dict.fromkeys([ir.AddIOp, ir.OrIOp, ir.XOrIOp], 0),
     ir.AddFOp: -0.0,
     ir.MulFOp: 1.0,
@@ -60,7 +60,7 @@ class Combiner:
 
     def identity(self, width: int) -> Values | None:
         """A start that changes nothing, which saves a copy of the loop's body for its first vectors."""
-        if (op := self.sole_operation) is None or (number := _IDENTITIES.get(type(op))) is None:
+        if (op := self.sole_operation) is None or (number := IDENTITIES.get(type(op))) is None:
             return None
         return [self._kernel.elementwise.constant(number, ir.element_of(op.result), width)]
 

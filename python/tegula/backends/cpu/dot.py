@@ -60,12 +60,13 @@ def lower_dot(kernel: KernelState, op: ir.DotOp) -> None:
         raise CompilationError(
             f"{file}:{line}: a dot on the CPU accumulates in 32 or 64 bits, not in {total}"
         )
-    if is_thin(kernel, op):
+    live_rows = live_result(kernel, op)[-2]
+    most_rows = max(live_rows, 1) if isinstance(live_rows, int) else ir.shape_of(op.a)[-2]
+    if is_thin(kernel, op, most_rows):
         result = _accumulator(kernel, op, read_meanwhile=[op.b])
-        _lower_thin(kernel, op, result, ir.shape_of(op.a)[-2])
+        _lower_thin(kernel, op, result, most_rows)
         kernel.held[op.result] = result
         return
-    live_rows = live_result(kernel, op)[-2]
     may_be_thin = not isinstance(live_rows, int) and may_have_one_row(kernel, op)
     result = _accumulator(kernel, op, read_meanwhile=[op.b] if may_be_thin else [])
 

@@ -14,6 +14,7 @@ from tegula.analysis.address.strides import source_axes
 from tegula.backends.cpu.code import Int
 from tegula.backends.cpu.elementwise import lowered_element
 from tegula.backends.cpu.kernel_state import KernelState
+from tegula.backends.cpu.splits import bit_split_of, rounds_up_below_zero
 
 LIMITS = {"i32": 2**31, "i64": 2**61}  # Within these, the bounds themselves cannot overflow.
 
@@ -45,6 +46,8 @@ class Interior:
         self.unwrapped: dict[ir.Value, Int] = {}
         """A quotient's one value, or how far a remainder or zero extension is below its operand."""
         self._wraps: dict[ir.Value, Int] = {}
+        self.rounding_down: set[ir.Operation] = set()
+        """Divisions by powers of two, whose dividends are not negative."""
         self.is_complete = True
         """Whether every mask is gone, and every remainder in an address."""
 
@@ -54,6 +57,9 @@ class Interior:
                 self._assume_true(mask)
             for tile, _ in kernel.fused_tree([access.pointer]):
                 self.assume_unwrapped(tile)
+        for op in fused:
+            if op is not None and bit_split_of(op) and rounds_up_below_zero(op):
+                self._assume_not_negative(op)
         self.holds = self._code.all_of(list({id(c): c for c in self._conditions}.values()))
         """A Python bool, or an i1."""
 
@@ -112,6 +118,14 @@ class Interior:
                 self._assume_true(operand)
         elif self._require(self._conditions_for(op)):
             self.true_masks.add(mask)
+
+    def _assume_not_negative(self, division: ir.Operation) -> None:
+        dividend, _ = division.operands
+        if 1 in self._kernel.plan.strides.of(dividend) and (found := self._range(dividend)):
+            conditions = [self._code.test("sle", 0, found.low), *found.conditions]
+            if not any(condition is False for condition in conditions):
+                self._conditions += conditions
+                self.rounding_down.add(division)
 
     def _conditions_for(self, op: ir.Operation) -> list[Any]:
         """If these hold, every element of its result is true."""

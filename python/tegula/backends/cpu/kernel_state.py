@@ -14,6 +14,7 @@ from tegula.backends.cpu.plan import READS_HELD_SOURCE, FusionPlan, is_fusible
 from tegula.backends.cpu.prefetch import Prefetcher
 from tegula.backends.cpu.row_locks import RowLocks
 from tegula.backends.cpu.scratch import Held, Scratch
+from tegula.backends.cpu.splits import likely_row_axis
 from tegula.backends.interface import Metadata
 
 
@@ -77,7 +78,7 @@ class KernelState:
             return None
         seen.add(tile)
         if isinstance(op, ir.LoadOp):
-            return self.plan.strides.contiguous_axis(op.pointer)
+            return likely_row_axis(self.plan.strides, op.pointer)
         if isinstance(op, ir.ShapeOp) and (axes := source_axes(op)) is not None:
             axis = self.natural_axis(op.source, seen)
             return axes.index(axis) if axis is not None and axis in axes else None

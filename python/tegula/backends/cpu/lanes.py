@@ -67,6 +67,15 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Repeated:
+    """Each of the first lanes of `steps` several times, as `arange // times` gives them."""
+
+    steps: Linear
+    """Its `exact` has the repeats."""
+    times: int
+
+
+@dataclass(frozen=True)
 class Scattered:
     """Addresses: `base + offsets[lane] * scale`. Narrow offsets make for cheaper tests and gathers."""
 
@@ -80,7 +89,7 @@ class Varying:
     value: ir.Value
 
 
-LaneValues: TypeAlias = Uniform | Linear | Scattered | Varying
+LaneValues: TypeAlias = Uniform | Linear | Repeated | Scattered | Varying
 
 
 def dense(code: CpuBuilder, lanes: LaneValues, width: int) -> ir.Value:
@@ -92,6 +101,9 @@ def dense(code: CpuBuilder, lanes: LaneValues, width: int) -> ir.Value:
     if isinstance(lanes, Scattered):
         moves = code.mul(code.resize(lanes.offsets, "i64"), lanes.scale)
         return code.add(code.splat(code.integer(lanes.base), width), moves)
+    if isinstance(lanes, Repeated):
+        vector = dense(code, lanes.steps, width)
+        return vector if lanes.steps.exact else repeated(code, vector, lanes.times, width)
     if lanes.exact:
         return lanes.exact()
     base, moves = lanes.base, steps(code, lanes.stride, ir.element_of(lanes.base), width)
@@ -101,6 +113,10 @@ def dense(code: CpuBuilder, lanes: LaneValues, width: int) -> ir.Value:
     ):
         base, moves = op.lhs, code.op(type(op), moves, code.splat(op.rhs, width))
     return code.add(code.splat(base, width), moves)
+
+
+def repeated(code: CpuBuilder, vector: ir.Value, times: int, width: int) -> ir.Value:
+    return code.shuffle(vector, vector, [lane // times for lane in range(width)])
 
 
 def steps(code: CpuBuilder, stride: Int, element: str, width: int) -> ir.Value:
@@ -125,6 +141,10 @@ def symbolic(
 ) -> LaneValues | None:
     """The result of index arithmetic on lanes that are not all uniform, if it needs no vector."""
     left, right = inputs[0], inputs[-1]
+    moving = [lanes for lanes in inputs if not isinstance(lanes, Uniform)]
+    if len(moving) == 1 and isinstance(only := moving[0], Repeated):
+        found = symbolic(code, op, [only.steps if lanes is only else lanes for lanes in inputs], exact)
+        return Repeated(found, only.times) if isinstance(found, Linear) else None
     if isinstance(op, ir.AddPtrOp):
         return _move(code, left, right, ir.size_of(ir.pointee_of(ir.element_of(op.result))), exact)
     if isinstance(op, (ir.HintOp, ir.AddressCast)):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tegula import ir
 from tegula.analysis.address.strides import source_axes
+from tegula.backends.cpu.bounds import bounds_of
 from tegula.backends.cpu.code import vector_type, width_of
 from tegula.backends.cpu.kernel_state import KernelState
 from tegula.backends.cpu.lanes import Index, in_source
@@ -35,19 +36,6 @@ class NarrowProducts(NamedTuple):
     """The lanes of the total."""
     add: Callable[[Nest, Index, ir.Value], ir.Value]
     """Adds the elements at an index to a total."""
-
-
-class _Bounds(NamedTuple):
-    low: int
-    high: int
-
-    def fits(self, bits: int, signed: bool = True) -> bool:
-        first = -(1 << bits - 1) if signed else 0
-        return first <= self.low and self.high < first + (1 << bits)
-
-    @property
-    def magnitude(self) -> int:
-        return max(-self.low, self.high)
 
 
 def find_narrow_products(kernel: KernelState, op: ir.ReduceOp, lanes: int) -> NarrowProducts | None:
@@ -128,7 +116,7 @@ class _Finder:
         pairs = [(term.lhs, term.rhs) for term in terms if isinstance(term, ir.MulIOp)]
         if len(pairs) < len(terms):
             return None
-        bounds = {factor: self._bounds(factor) for pair in pairs for factor in pair}
+        bounds = {factor: bounds_of(factor) for pair in pairs for factor in pair}
         # The first of two bytes has no sign, and the sums of neighbours saturate at 16 bits.
         pairs = [(a, b) if bounds[a].fits(8, False) and bounds[b].fits(8) else (b, a) for a, b in pairs]
         are_bytes = all(bounds[a].fits(8, False) and bounds[b].fits(8) for a, b in pairs)
@@ -158,39 +146,6 @@ class _Finder:
         result = vector_type(f"i{2 * ir.bit_width(element)}", count // 2)
         return self._code.intrinsic(f"llvm.x86.{name}", [a, b], result)
 
-    def _bounds(self, tile: ir.Value, depth: int = 8) -> _Bounds:
-        """Of its elements as signed numbers."""
-        bits, op = ir.bit_width(ir.element_of(tile)), ir.producer_of(tile)
-        found = self._bounds_by_rule(op, bits, depth - 1) if op is not None and depth else None
-        return found if found and found.fits(bits) else _Bounds(-(1 << bits - 1), (1 << bits - 1) - 1)
-
-    def _bounds_by_rule(self, op: ir.Operation, bits: int, depth: int) -> _Bounds | None:
-        if isinstance(op, (ir.ConstantOp, ir.SplatOp)):
-            number = ir.constant_of(op.source if isinstance(op, ir.SplatOp) else op.result)
-            return _Bounds(number, number) if isinstance(number, int) and bits > 1 else None
-        if isinstance(op, (ir.ExtSIOp, ir.ShapeOp)):
-            return self._bounds(op.source, depth)
-        if isinstance(op, ir.ExtUIOp):
-            source = self._bounds(op.source, depth)
-            return (
-                source if source.low >= 0 else _Bounds(0, (1 << ir.bit_width(ir.element_of(op.source))) - 1)
-            )
-        if not isinstance(op, (ir.AndIOp, ir.AddIOp, ir.SubIOp, ir.ShRUIOp, ir.ShRSIOp)):
-            return None
-        a, b = self._bounds(op.lhs, depth), self._bounds(op.rhs, depth)
-        if isinstance(op, ir.AndIOp):
-            highs = [each.high for each in (a, b) if each.low >= 0]
-            return _Bounds(0, min(highs)) if highs else None
-        if isinstance(op, ir.AddIOp):
-            return _Bounds(a.low + b.low, a.high + b.high)
-        if isinstance(op, ir.SubIOp):
-            return _Bounds(a.low - b.high, a.high - b.low)
-        if b.low != b.high or not 0 <= b.low < bits:
-            return None
-        if isinstance(op, ir.ShRUIOp) and a.low < 0:
-            a = _Bounds(0, (1 << bits) - 1)
-        return _Bounds(a.low >> b.low, a.high >> b.low)
-
     def _narrow(self, nest: Nest, tile: ir.Value, index: Index, element: str) -> ir.Value:
         """The low bits of `tile`, computed on lanes of `element` as far as that gives the same."""
         code, op, bits = self._code, self._fused(tile), ir.bit_width(element)
@@ -204,7 +159,7 @@ class _Finder:
             elif isinstance(op, (ir.AndIOp, ir.AddIOp, ir.SubIOp)):
                 return code.op(type(op), *(self._narrow(nest, x, index, element) for x in op.operands))
             elif isinstance(op, (ir.ShRUIOp, ir.ShRSIOp)):
-                places = self._bounds(op.rhs)
-                if self._bounds(op.lhs).fits(bits, signed=False) and 0 <= places.low <= places.high < bits:
+                places = bounds_of(op.rhs)
+                if bounds_of(op.lhs).fits(bits, signed=False) and 0 <= places.low <= places.high < bits:
                     return code.op(ir.ShRUIOp, *(self._narrow(nest, x, index, element) for x in op.operands))
         return code.resize(nest.dense(tile, index), element)

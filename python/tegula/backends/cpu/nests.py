@@ -26,8 +26,9 @@ from tegula.backends.cpu.lanes import (
     in_source,
     symbolic,
 )
-from tegula.backends.cpu.runs import Runs, Split
+from tegula.backends.cpu.runs import Runs
 from tegula.backends.cpu.scratch import Held
+from tegula.backends.cpu.splits import Split, bit_split_of, rounds_up_below_zero, split_lanes
 from tegula.backends.cpu.stretches import SHORT_ROW, Stretches
 
 
@@ -352,6 +353,10 @@ class Nest:
         lower = self.kernel.elementwise.lower
         if all(isinstance(lanes, Uniform) for lanes in operands):
             return Uniform(lower(op, [dense(self.code, lanes, 0) for lanes in operands]))
+        if bit_split_of(op):
+            is_floor = not rounds_up_below_zero(op) or (self.interior and op in self.interior.rounding_down)
+            if is_floor and (parts := split_lanes(self.code, op, operands[0], index.width)):
+                return parts
 
         def on_vectors() -> ir.Value:
             return lower(op, [dense(self.code, lanes, index.width) for lanes in operands])

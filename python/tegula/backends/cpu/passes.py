@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from tegula import ir
 from tegula.backends.cpu.plan import ADDS, FusionPlan
+from tegula.backends.cpu.reduce_early import reduce_early
+from tegula.backends.cpu.skip_exact_roundings import skip_exact_roundings
 from tegula.backends.cpu.sort_keys import order_by_keys
 from tegula.backends.cpu.unroll_windows import unroll_windows
 from tegula.passes.expand_compounds import expand_scaled_dots
@@ -31,6 +33,8 @@ before_lowering = Pipeline(
     Pass(expand_views, "Early, so that one way of finding strides serves views and pointer tiles."),
     Pass(scalarize_pointers, "A tile that a loop carries is held in memory, and hides its strides."),
     Pass(unroll_windows),
+    Pass(reduce_early),
+    Pass(skip_exact_roundings),
     Pass(simplify),
     Pass(hoist_invariants),
 )

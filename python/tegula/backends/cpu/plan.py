@@ -23,6 +23,8 @@ from tegula.analysis.address.strides import StrideAnalysis, source_axes
 from tegula.analysis.effects import EffectsAnalysis
 from tegula.analysis.waiting import Waiting
 from tegula.backends.cpu.elementwise import has_rule
+from tegula.backends.cpu.splits import bit_split_of, repeats_a_row
+from tegula.backends.cpu.store_groups import find_interleaved
 
 READS_HELD_SOURCE = ir.SliceOp, ir.GatherOp, ir.ReshapeOp
 _SOURCES = ir.ConstantOp, ir.ArangeOp, ir.SplatOp
@@ -97,6 +99,8 @@ class FusionPlan:
         """Loads that are fused into a store that may overwrite them. It compares their addresses first."""
         self.riders: dict[ir.Operation, list[ir.StoreOp]] = {}
         """Stores that a later store or reduction makes on its way, so that they share what they compute."""
+        self.interleaved: dict[ir.StoreOp, list[ir.StoreOp]] = {}
+        """Stores that fill each other's gaps, by the last of them, which makes them all."""
         self.host: dict[ir.Operation, ir.Operation] = {}
         self.cost: dict[ir.Value, int] = {}
         self.has_fences = any(isinstance(op, _FENCES) for op in self.ops)
@@ -106,6 +110,7 @@ class FusionPlan:
         self._writes = [op for op in self.ops if isinstance(op, (ir.StoreOp, *_FENCES))]
         self._write_positions = [self.position[op] for op in self._writes]
         self._estimate_costs()
+        self._group_stores()
         self._find_riders()
         for op in reversed(self.ops):
             if op in self._fusible:
@@ -147,12 +152,14 @@ class FusionPlan:
             renames = source_axes(op) is not None
             # What a broadcast repeats is judged by itself, so `loaded[:, None] + arange` stays symbolic.
             starts = isinstance(op, (*_SOURCES, ir.BroadcastOp))
-            goes_on = (renames or isinstance(op, _INDEX_ARITHMETIC)) and self._indices.issuperset(tiles)
+            is_bit_split = bit_split_of(op) is not None
+            is_arithmetic = is_bit_split or isinstance(op, _INDEX_ARITHMETIC)
+            goes_on = (renames or is_arithmetic) and self._indices.issuperset(tiles)
             if starts or goes_on or ir.is_pointer(ir.element_of(result)):
                 self._indices.add(result)
 
             if result in self._indices:
-                self.cost[result] = _COSTLY if isinstance(op, ir.Division) else 0
+                self.cost[result] = _COSTLY if isinstance(op, ir.Division) and not is_bit_split else 0
             elif needs_held_source(op):
                 self.cost[result] = _COSTLY if isinstance(op, ir.GatherOp) else 2
             else:
@@ -164,6 +171,13 @@ class FusionPlan:
                 self.decisions[result] = Hold.TOO_DEEP
                 depths[result] = 0
 
+    def _group_stores(self) -> None:
+        for group in find_interleaved(self.ops, self.strides, self.effects):
+            wrapping = ir.Remainder, ir.ExtUIOp
+            if all(ADDS not in op.attributes and self._never_wraps(op.pointer, wrapping) for op in group):
+                self.interleaved[group[-1]] = group
+                self.host |= dict.fromkeys(group[:-1], group[-1])
+
     def _find_riders(self) -> None:
         """Only a row to an array that nothing else touches can wait, and only for the next nest of its
         size."""
@@ -174,6 +188,9 @@ class FusionPlan:
             return
         following: dict[ir.Block, ir.Operation | None] = {}
         for op in reversed(self.ops):
+            if op in self.host or op in self.interleaved:
+                following[op.block] = None
+                continue
             if not isinstance(op, (ir.StoreOp, ir.ReduceOp)):
                 if op.regions or isinstance(op, ir.DotOp):
                     following[op.block] = None
@@ -196,7 +213,8 @@ class FusionPlan:
 
     def _own_cost(self, op: ir.Operation) -> int:
         if isinstance(op, ir.LoadOp):
-            return 1 if self.strides.contiguous_axis(op.pointer) is not None else _COSTLY
+            is_row = self.strides.contiguous_axis(op.pointer) is not None
+            return 1 if is_row or repeats_a_row(self.strides, op.pointer) else _COSTLY
         return _COSTLY if isinstance(op, _SLOW) else 1
 
     def _uses(self, tile: ir.Value) -> set[Sink]:
@@ -299,7 +317,7 @@ class FusionPlan:
         return store if is_at_risk and not self._is_overwritten(load, at - 1) else None
 
     @staticmethod
-    def _never_wraps(pointers: ir.Value) -> bool:
+    def _never_wraps(pointers: ir.Value, wrapping: tuple[type[ir.Operation], ...] = (ir.Remainder,)) -> bool:
         pending, seen = [pointers], set()
         while pending:
             if (
@@ -309,7 +327,7 @@ class FusionPlan:
             ):
                 seen.add(op)
                 pending += op.operands
-        return not any(isinstance(op, ir.Remainder) for op in seen)
+        return not any(isinstance(op, wrapping) for op in seen)
 
     def _is_overwritten(self, load: ir.LoadOp, until: int) -> bool:
         """Whether its memory may change by `until`. A load reads before any later store."""

@@ -15,6 +15,7 @@ from tegula import ir
 from tegula.backends.cpu.code import POINTER, CpuBuilder, Int
 from tegula.backends.cpu.plan import FusionPlan
 from tegula.backends.cpu.scratch import Scratch
+from tegula.backends.cpu.splits import wrapped_row_length
 
 GUARDED_BYTES = 1024
 _SHORTEST_ROW = 8  # A lock costs about as much as one atomic instruction on up to four elements.
@@ -29,19 +30,15 @@ _EXCHANGE, _RELAXED, _ACQUIRE, _RELEASE = 0, 2, 4, 5  # As the LLVM dialect numb
 def row_axis(plan: FusionPlan, op: ir.PointerAccess) -> int | None:
     """The axis along which an update is likely to cover long enough rows."""
     shape, axis = ir.shape_of(op.pointer), plan.strides.contiguous_axis(op.pointer)
-    if axis is None and shape and _adds_a_column(plan, op.pointer):
+    if (
+        axis is None
+        and shape
+        and wrapped_row_length(plan.strides, op.pointer, len(shape) - 1) >= _SHORTEST_ROW
+    ):
         axis = len(shape) - 1
     return (
         axis if isinstance(op, ir.AtomicRMWOp) and axis is not None and shape[axis] >= _SHORTEST_ROW else None
     )
-
-
-def _adds_a_column(plan: FusionPlan, tile: ir.Value) -> bool:
-    """Whether one of its terms is like `flat % width`."""
-    op = ir.producer_of(tile)
-    if isinstance(op, (ir.AddPtrOp, ir.AddIOp, ir.ExtSIOp)):
-        return any(_adds_a_column(plan, operand) for operand in op.operands)
-    return isinstance(op, ir.Remainder) and plan.strides.of(tile)[-1] == 1
 
 
 class RowLocks:

@@ -17,6 +17,7 @@ from tegula.backends.cpu.code import Int
 from tegula.backends.cpu.kernel_state import KernelState
 from tegula.backends.cpu.lanes import Index, Path, in_source
 from tegula.backends.cpu.plan import needs_held_source
+from tegula.backends.cpu.splits import Split, split_of
 
 _SHORTEST = 6  # With a smaller divisor, the scalar work of a run costs more than a gather.
 _FEWEST_WIDENED = 8  # Masked accesses.
@@ -29,34 +30,6 @@ _Note = TypeVar("_Note")
 
 def _located(notes: dict[tuple[ir.Value, Path], _Note], start: Index) -> dict[tuple[ir.Value, Index], _Note]:
     return {(tile, reduce(in_source, path, start)): note for (tile, path), note in notes.items()}
-
-
-class Split(NamedTuple):
-    """A division of a tile by one number. A shift or a mask of low bits counts too."""
-
-    dividend: ir.Value
-    divisor: int | ir.Value
-    """A number, or a scalar of the kernel."""
-    is_remainder: bool
-
-
-def split_of(op: ir.Operation | None) -> Split | None:
-    if not isinstance(op, (ir.Division, ir.AndIOp, ir.ShRSIOp, ir.ShRUIOp)):
-        return None
-    if not ir.shape_of(op.result) or ir.element_of(op.result) not in ("i32", "i64"):
-        return None
-    source = ir.producer_of(op.rhs)
-    while isinstance(source, ir.ShapeOp) and source_axes(source) is not None:
-        source = ir.producer_of(source.source)
-    if isinstance(source, ir.SplatOp) and isinstance(op, ir.Division):
-        return Split(op.lhs, source.source, isinstance(op, ir.Remainder))
-    if not isinstance(source, ir.ConstantOp) or (number := source.value) <= 0:
-        return None
-    if isinstance(op, ir.Division):
-        return Split(op.lhs, number, isinstance(op, ir.Remainder))
-    if isinstance(op, ir.AndIOp):
-        return Split(op.lhs, number + 1, True) if number < 2**30 and not number & number + 1 else None
-    return Split(op.lhs, 1 << number, False) if number <= 30 else None
 
 
 class _Reach(NamedTuple):

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tegula import ir
 from tegula.backends.cpu import access
-from tegula.backends.cpu.code import Int
+from tegula.backends.cpu.code import Int, vector_type
 from tegula.backends.cpu.elementwise import lowered_element
 from tegula.backends.cpu.folding import flattened
 from tegula.backends.cpu.interior import Interior
 from tegula.backends.cpu.kernel_state import KernelState, last_axis
-from tegula.backends.cpu.lanes import Index
+from tegula.backends.cpu.lanes import Index, Linear, Varying
 from tegula.backends.cpu.line_copies import copy_lines, is_copy_of_lines
 from tegula.backends.cpu.lookahead import fetch_next_row, gathered_rows
 from tegula.backends.cpu.mixed_axes import loads_along
-from tegula.backends.cpu.moves import fill, renamed_held
+from tegula.backends.cpu.moves import corner_and_strides, fill, renamed_held
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.plan import ADDS
+from tegula.backends.cpu.shuffles import interleaved
+from tegula.backends.cpu.splits import likely_row_axis
+from tegula.backends.cpu.store_groups import spread_axis
 from tegula.backends.cpu.streaming import bypasses_caches, suits_streaming
 
 
@@ -33,6 +37,9 @@ def _row_of(kernel: KernelState, access: ir.PlainAccess) -> tuple[Int, int, Any]
 def lower_store(kernel: KernelState, op: ir.StoreOp) -> None:
     """Views of one storage seldom touch the same bytes, so loads are held only if their addresses do."""
     if op in kernel.plan.host:
+        return
+    if group := kernel.plan.interleaved.get(op):
+        _lower_group(kernel, group)
         return
     code, loads = kernel.code, kernel.plan.tested_by.get(op)
     if not loads:
@@ -60,6 +67,41 @@ def lower_store(kernel: KernelState, op: ir.StoreOp) -> None:
             del kernel.held[load.result]
 
     code.choose(code.all_of(safe), lambda: _lower_store(kernel, op, code.all_of(apart)), hold_loads_first)
+
+
+def _lower_group(kernel: KernelState, group: list[ir.StoreOp]) -> None:
+    """Writes whole rows, if each store is one element past the one before, and no two share a place."""
+    code, count, last = kernel.code, len(group), group[-1]
+    axis, size = spread_axis(kernel.plan.strides, last), ir.size_of(ir.element_of(last.value))
+    (corner, strides), *others = (corner_and_strides(Nest(kernel), op.pointer) for op in group)
+    tests = [code.test("eq", code.rem(stride, count * size), 0) for stride in strides]
+    tests += [code.test("sle", 0, stride) for stride in strides]
+    for number, (start, steps) in enumerate(others, 1):
+        tests += map(partial(code.test, "eq"), [start, *steps], [code.add(corner, number * size), *strides])
+
+    def write(nest: Nest, index: Index) -> None:
+        kernel.prefetcher.in_nest(last, index)
+        first = nest.dense(group[0].pointer, Index(index.coordinates))
+        masks = [
+            access.active_lanes(code, index, nest.mask(op.mask, index) if op.mask else None) for op in group
+        ]
+        every = code.constant(1, vector_type("i1", index.width))
+        mask = Varying(interleaved(code, [x or every for x in masks])) if any(masks) else None
+        values = Varying(interleaved(code, [nest.dense(op.value, index) for op in group]))
+        row = Index(index.coordinates, axis, count * index.width, count * index.width)
+        access.store(code, Linear(first, size), values, row, mask)
+
+    def build(nest: Nest) -> None:
+        lanes = kernel.lanes_for([op.value for op in group])
+        nest.everywhere(ir.shape_of(last.pointer), axis, lanes, partial(write, nest))
+
+    def in_turn() -> None:
+        for op in group:
+            _lower_store(kernel, op)
+
+    code.choose(
+        code.all_of(tests), lambda: in_versions(kernel, [], build, group, axis, may_run=False), in_turn
+    )
 
 
 def writer(kernel: KernelState, op: ir.StoreOp, may_stream: Any = True) -> Callable[[Nest, Index], None]:
@@ -90,7 +132,7 @@ def _lower_store(kernel: KernelState, op: ir.StoreOp, may_stream: Any = True) ->
 def _emit_store(kernel: KernelState, op: ir.StoreOp, may_stream: Any) -> None:
     pointers, tile, mask = op.pointer, op.value, op.mask
     shape = ir.shape_of(tile)
-    contiguous, natural = kernel.plan.strides.contiguous_axis(pointers), kernel.natural_axis(tile)
+    contiguous, natural = likely_row_axis(kernel.plan.strides, pointers), kernel.natural_axis(tile)
     axis = next((axis for axis in (contiguous, natural) if axis is not None), last_axis(shape))
     before = kernel.held.get(tile)
     if axis is not None and natural not in (None, axis) and min(shape[axis], shape[natural or 0]) >= 4:

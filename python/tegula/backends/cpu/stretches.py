@@ -88,7 +88,7 @@ class Stretches:
             return [(tile, reduce(in_source, path, row)) for tile, path in notes for row in rows]
 
         def cut(position: Int) -> Int:
-            return code.max(start, code.min(stop, code.sub(position, code.rem(position, step))))
+            return code.max(start, code.min(stop, code.mul(code.div(position, step), step)))
 
         def known(is_first: bool) -> dict[tuple[ir.Value, Index], bool]:
             truths = {key: turn.starts_true == is_first for key, turn in self._bounds.items()}

@@ -31,9 +31,9 @@ def _runs_along_k(kernel: KernelState, op: ir.DotOp) -> bool:
     return kernel.natural_axis(op.b) == len(ir.shape_of(op.b)) - 2
 
 
-def is_thin(kernel: KernelState, op: ir.DotOp) -> bool:
-    """Whether the chains of all its rows fit in half of the registers."""
-    fits = 2 * ir.shape_of(op.a)[-2] * _CHAINS <= kernel.code.machine.vector_registers
+def is_thin(kernel: KernelState, op: ir.DotOp, rows: int) -> bool:
+    """Whether the chains of so many rows fit in half of the registers."""
+    fits = 2 * rows * _CHAINS <= kernel.code.machine.vector_registers
     return fits and _has_whole_vectors(kernel, op)
 
 
@@ -103,7 +103,8 @@ class ThinDot:
 
     def _along_n(self, nest: Nest, matrix: Index) -> None:
         code, k_axis = self._code, self._k_axis
-        span = max(vector_width(self._width, self._lanes), 1) * _CHAINS
+        chains = 2 * _CHAINS if self.height == 1 else _CHAINS
+        span = max(vector_width(self._width, self._lanes), 1) * chains
         steps = -(-self._width // span) * self._depth
 
         def columns(at: list[Index]) -> None:
@@ -118,7 +119,7 @@ class ThinDot:
             for cell, total in zip(cells, totals, strict=True):
                 self.kernel.scratch.write(self.result, cell, Varying(total))
 
-        nest.vectors(matrix, self._n_axis, self._width, self._lanes, columns, _CHAINS, self._live_columns)
+        nest.vectors(matrix, self._n_axis, self._width, self._lanes, columns, chains, self._live_columns)
 
     def _along_k(self, nest: Nest, matrix: Index) -> None:
         code, lanes, k_axis, n_axis = self._code, self._lanes, self._k_axis, self._n_axis

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from tegula import ir
 from tegula.backends.cpu.plan import is_fusible
-from tegula.backends.cpu.runs import split_of
+from tegula.backends.cpu.splits import split_of
 
 _MOST_LOADS = 100  # Two for each tap of a 7x7 window. Compile time grows with them.
 

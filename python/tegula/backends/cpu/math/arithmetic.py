@@ -18,12 +18,23 @@ def _quotient(a: Lanes, b: Lanes, signed: bool) -> Lanes:
 
     if not a.count:
         return natively()
-    if a.width <= 32:
-        return through("f64" if a.width == 32 else "f32")
+    if a.width < 32:
+        return through("f32")
     if not a.emitter.has_avx512:
         return natively()
     magnitudes = abs(a) | abs(b) if signed else a | b
     return branch(magnitudes.compare("uge", 1 << 52).any(), natively, lambda: through("f64"))
+
+
+def _quotient_of_words(a: Lanes, b: Lanes, signed: bool) -> Lanes:
+    """By the reciprocal, which LLVM takes out of a loop. A divisor of -1, 0 or 1 multiplies.
+
+    Raised by a trifle, it leaves no product short of a whole quotient, and takes none up to the next.
+    """
+    is_unit = (b + 1).compare("ule", 2) if signed else b.compare("ule", 1)
+    divisor = where(is_unit, 2, b).to("f64", signed)
+    product = a.to("f64", signed) * (divisor.like(1 + 2.0**-40) / divisor)
+    return where(is_unit, a * b, product.to(a.element, signed))
 
 
 def divide(a: Lanes, b: Lanes, signed: bool, remainder: bool, divisor: int | None = None) -> Lanes:
@@ -36,6 +47,9 @@ def divide(a: Lanes, b: Lanes, signed: bool, remainder: bool, divisor: int | Non
         return a.op(ir.DivSIOp if signed else ir.DivUIOp, divisor)
     if a.count:
         a, b = a.op("llvm.freeze"), b.op("llvm.freeze")
+    if a.count and a.width == 32:
+        quotient = _quotient_of_words(a, b, signed)
+        return where(b.equals(0), 0, a - quotient * b) if remainder else quotient
     by_zero = b.equals(0)
     traps = by_zero | (b.equals(-1) & a.equals(1 << a.width - 1)) if signed else by_zero
     b = where(traps, 1, b)
