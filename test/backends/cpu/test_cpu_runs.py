@@ -104,3 +104,25 @@ def test_a_convolution_by_dots_whose_pixels_run_down_the_rows(rng):
         padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)])
         windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
         np.testing.assert_array_equal(out, np.einsum("bchwij,ncij->bnhw", windows, weight))
+
+
+@tegula.jit
+def blur(x, out, H, W, ROWS: tl.constexpr, COLS: tl.constexpr):
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    cols, total = tl.program_id(1) * COLS + tl.arange(0, COLS), tl.zeros([ROWS, COLS], x.dtype.element_ty)
+    for i in range(-1, 2):
+        for j in range(-2, 3):
+            inside = (rows + i >= 0) & (rows + i < H) & (cols + j >= 0) & (cols + j < W)
+            total += tl.load(x + (rows + i) * W + cols + j, inside, 1) * (5 * i + j)
+    tl.store(out + rows * W + cols, total, (rows < H) & (cols < W))
+
+
+@pytest.mark.parametrize(("dtype", "tile"), [(np.float32, (4, 64)), (np.int16, (3, 20))])
+def test_a_window_over_a_tile_of_rows(level, rng, dtype, tile):
+    for shape, at_end in ((14, 200), True), ((5, 37), False), ((2, 1), True):
+        x, out = rng.integers(-4, 5, shape).astype(dtype), fenced(np.zeros(shape, dtype))
+        blur[tuple(map(tegula.cdiv, shape, tile))](fenced(x, at_end), out, *shape, *tile)
+        windows = np.lib.stride_tricks.sliding_window_view(
+            np.pad(x, [(1, 1), (2, 2)], constant_values=1), (3, 5)
+        )
+        np.testing.assert_array_equal(out, windows.reshape(*shape, 15) @ np.arange(-7, 8))

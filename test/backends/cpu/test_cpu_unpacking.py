@@ -14,7 +14,7 @@ from kernel_tools.fences import fenced
 @tegula.jit(do_not_specialize=["block", "offset"])
 def split_bits(out, block, offset, TYPE: tl.constexpr, FIRST: tl.constexpr):
     at = tl.arange(0, 70)
-    flat = (block * 32 + (FIRST if FIRST is not None else offset) + at).to(TYPE)
+    flat = (block * 32 + (FIRST if FIRST is not None else offset) + at).to(TYPE) - (FIRST == 3) * 3
     for n in tl.static_range(3):
         shift: tl.constexpr = (1, 3, 5)[n]
         size: tl.constexpr = 1 << shift
@@ -24,13 +24,15 @@ def split_bits(out, block, offset, TYPE: tl.constexpr, FIRST: tl.constexpr):
 
 
 @pytest.mark.parametrize(
-    ("name", "first"), [("int32", 0), ("int32", 4), ("int32", None), ("uint32", 0), ("int64", -32)]
+    ("name", "first"),
+    [("int32", 0), ("int32", 4), ("int32", None), ("uint32", 0), ("int64", -32), ("int64", 3)],
 )
 def test_divisions_by_powers_of_two(level, name, first):
     for block in 0, 5, -1, -9, 2**26 - 1:
         out = np.zeros((3, 4, 70), np.int64)
         split_bits[(1,)](out, block, 3, getattr(tl, name), first)
         flat = (block * 32 + (3 if first is None else first) + np.arange(70)).astype(np.int32).astype(name)
+        flat -= (first == 3) * 3
         for shift, found in zip((1, 3, 5), out, strict=True):
             rest = np.fmod(flat, size := 1 << shift)
             parts = np.stack([(flat - rest) // size, rest, flat >> shift, flat & size - 1])
@@ -52,6 +54,43 @@ def test_words_that_several_lanes_share(level, rng, dtype, bits):
         unpack[(3,)](fenced(packed, at_end), out, count, bits, share)
         at = np.arange(count)
         np.testing.assert_array_equal(out, packed[at // share] >> at % share * bits & (1 << bits) - 1)
+
+
+@tegula.jit(do_not_specialize=["block"])
+def neighbours(x, out, block, FIRST: tl.constexpr):
+    at = tl.arange(0, 48)
+    flat = block * 16 + FIRST + at
+    near = (flat ^ 1, flat ^ 5, flat + (flat + 1) % 2 * 2 - 1, flat // 2 * 3 - flat % 4, (99 - flat) >> 1)
+    for n in tl.static_range(5):
+        tl.store(out + n * 96 + at, near[n])
+        tl.store(out + n * 96 + 48 + at, tl.load(x + 300 + near[n]))
+
+
+@pytest.mark.parametrize("first", [0, 3, -8])
+def test_indices_that_swap_and_repeat_neighbours(level, first):
+    x, out = np.arange(600, dtype=np.int32) * 7, np.zeros((5, 2, 48), np.int32)
+    for block in -6, -1, 0, 5:
+        neighbours[(1,)](x, out, block, first)
+        flat = block * 16 + first + np.arange(48)
+        swapped, half = flat + np.fmod(flat + 1, 2) * 2 - 1, (flat - np.fmod(flat, 2)) // 2
+        near = np.stack([flat ^ 1, flat ^ 5, swapped, half * 3 - np.fmod(flat, 4), (99 - flat) >> 1])
+        np.testing.assert_array_equal(out, np.stack([near, x[300 + near]], 1))
+
+
+@tegula.jit
+def decode(codes, table, out):
+    at = tl.arange(0, 50)
+    pairs = tl.load(codes + at)
+    tl.store(out + 2 * at, tl.load(table + (pairs >> 4)))
+    tl.store(out + 2 * at + 1, tl.load(table + (pairs & 15)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.float16])
+def test_a_table_of_up_to_sixteen_values(level, rng, dtype):
+    for size, at_end in itertools.product((16, 11), (False, True)):
+        table, codes = rng.integers(-99, 99, size).astype(dtype), rng.integers(0, size, (50, 2), np.uint8)
+        decode[(1,)](codes[:, 0] << 4 | codes[:, 1], fenced(table, at_end), out := np.zeros((50, 2), dtype))
+        np.testing.assert_array_equal(out, table[codes])
 
 
 @tegula.jit

@@ -10,16 +10,16 @@ from tegula.backends.cpu.lanes import (
     Index,
     LaneValues,
     Linear,
-    Repeated,
+    Patterned,
     Scattered,
     Uniform,
     Varying,
     dense,
-    repeated,
     steps,
 )
 
 _PAGE_BYTES = 4096
+TABLE_SIZE = 16
 
 
 def active_lanes(code: CpuBuilder, index: Index, mask: LaneValues | None = None) -> ir.Value | None:
@@ -205,9 +205,12 @@ def load(
 
     if isinstance(address, Uniform):
         return Varying(*one(address.value))
-    if isinstance(address, Repeated) and active is None and code.known(address.steps.stride) == size:
-        few = code.load(code.pointer(address.steps.base, origin), element, width // address.times)
-        return Varying(repeated(code, few, address.times, width))
+    if isinstance(address, Patterned) and active is None:
+        lowest = min(address.offsets)
+        picks = [(offset - lowest) // size for offset in address.offsets]
+        if max(picks) < 2 * width and not any(offset % size for offset in address.offsets):
+            span = code.load(code.pointer(code.add(address.base, lowest), origin), element, max(picks) + 1)
+            return Varying(code.shuffle(span, span, picks))
     if isinstance(address, Linear):
         stride = address.stride if isinstance(address.stride, int) else None
         if stride == size:
@@ -233,6 +236,36 @@ def load(
     first, in_a_row, equal = _test_steps(code, address, size, width)
     return Varying(
         *code.if_else(in_a_row, lambda: row(first), lambda: code.if_else(equal, lambda: one(first), gather))
+    )
+
+
+def look_up(code: CpuBuilder, address: Scattered, element: str, index: Index) -> LaneValues:
+    """A load whose offsets are all below `TABLE_SIZE`. x86 picks those from registers."""
+    width, offsets = index.width, address.offsets
+    fills_a_register = 4 * width == code.machine.vector_bytes >= 32 and active_lanes(code, index) is None
+    if not fills_a_register or address.scale != 4 or ir.size_of(element) != 4:
+        return load(code, address, element, index)
+
+    def from_registers() -> list[ir.Value]:
+        floats, picks = vector_type("f32", width), code.resize(offsets, "i32")
+        name = "llvm.x86.avx2.permps" if width == 8 else "llvm.x86.avx512.permvar.sf.512"
+        found, *high = (
+            code.intrinsic(
+                name, [code.load(code.pointer(code.add(address.base, 4 * at)), "f32", width), picks], floats
+            )
+            for at in range(0, TABLE_SIZE, width)
+        )
+        found = code.select(code.test("slt", picks, width), found, *high) if high else found
+        return [code.bitcast(found, vector_type(element, width))]
+
+    # The table may be shorter, but its page can be read anywhere.
+    in_one_page = code.test("sle", code.rem(address.base, _PAGE_BYTES), _PAGE_BYTES - 4 * TABLE_SIZE)
+    return Varying(
+        *code.if_else(
+            in_one_page,
+            from_registers,
+            lambda: [code.load(_pointers(code, address, width, None), element, width)],
+        )
     )
 
 

@@ -6,13 +6,15 @@ scalar base with a step of one element, which is a plain vector load.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from tegula import ir
 from tegula.analysis.address.strides import source_axes
 from tegula.backends.cpu.code import CpuBuilder, Int
+
+_LARGEST_OFFSET = 1 << 20
 
 
 class Index(NamedTuple):
@@ -67,12 +69,12 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Repeated:
-    """Each of the first lanes of `steps` several times, as `arange // times` gives them."""
+class Patterned:
+    """`base + offsets[lane]`, as `arange // 2` or `arange ^ 1` gives them. `exact` is as for `Linear`."""
 
-    steps: Linear
-    """Its `exact` has the repeats."""
-    times: int
+    base: ir.Value
+    offsets: tuple[int, ...]
+    exact: Callable[[], ir.Value] | None = None
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Varying:
     value: ir.Value
 
 
-LaneValues: TypeAlias = Uniform | Linear | Repeated | Scattered | Varying
+LaneValues: TypeAlias = Uniform | Linear | Patterned | Scattered | Varying
 
 
 def dense(code: CpuBuilder, lanes: LaneValues, width: int) -> ir.Value:
@@ -101,11 +103,10 @@ def dense(code: CpuBuilder, lanes: LaneValues, width: int) -> ir.Value:
     if isinstance(lanes, Scattered):
         moves = code.mul(code.resize(lanes.offsets, "i64"), lanes.scale)
         return code.add(code.splat(code.integer(lanes.base), width), moves)
-    if isinstance(lanes, Repeated):
-        vector = dense(code, lanes.steps, width)
-        return vector if lanes.steps.exact else repeated(code, vector, lanes.times, width)
     if lanes.exact:
         return lanes.exact()
+    if isinstance(lanes, Patterned):
+        return code.add(code.splat(lanes.base, width), code.numbers(lanes.offsets, ir.element_of(lanes.base)))
     base, moves = lanes.base, steps(code, lanes.stride, ir.element_of(lanes.base), width)
     # Indices that differ by constants share one broadcast.
     while isinstance(op := ir.producer_of(base), (ir.AddIOp, ir.SubIOp)) and isinstance(
@@ -113,10 +114,6 @@ def dense(code: CpuBuilder, lanes: LaneValues, width: int) -> ir.Value:
     ):
         base, moves = op.lhs, code.op(type(op), moves, code.splat(op.rhs, width))
     return code.add(code.splat(base, width), moves)
-
-
-def repeated(code: CpuBuilder, vector: ir.Value, times: int, width: int) -> ir.Value:
-    return code.shuffle(vector, vector, [lane // times for lane in range(width)])
 
 
 def steps(code: CpuBuilder, stride: Int, element: str, width: int) -> ir.Value:
@@ -141,10 +138,8 @@ def symbolic(
 ) -> LaneValues | None:
     """The result of index arithmetic on lanes that are not all uniform, if it needs no vector."""
     left, right = inputs[0], inputs[-1]
-    moving = [lanes for lanes in inputs if not isinstance(lanes, Uniform)]
-    if len(moving) == 1 and isinstance(only := moving[0], Repeated):
-        found = symbolic(code, op, [only.steps if lanes is only else lanes for lanes in inputs], exact)
-        return Repeated(found, only.times) if isinstance(found, Linear) else None
+    if width := next((len(lanes.offsets) for lanes in inputs if isinstance(lanes, Patterned)), 0):
+        return _of_patterns(code, op, [as_pattern(lanes, width) for lanes in inputs], exact)
     if isinstance(op, ir.AddPtrOp):
         return _move(code, left, right, ir.size_of(ir.pointee_of(ir.element_of(op.result))), exact)
     if isinstance(op, (ir.HintOp, ir.AddressCast)):
@@ -184,3 +179,51 @@ def _move(
     if isinstance(pointer, Scattered) and isinstance(offset, Uniform):
         return Scattered(code.add(pointer.base, in_bytes(offset.value)), pointer.offsets, pointer.scale)
     return None
+
+
+def as_pattern(lanes: LaneValues, width: int) -> Patterned | None:
+    if isinstance(lanes, Uniform):
+        return Patterned(lanes.value, (0,) * width)
+    if isinstance(lanes, Linear) and isinstance(lanes.stride, int):
+        return Patterned(lanes.base, tuple(lane * lanes.stride for lane in range(width)), lanes.exact)
+    return lanes if isinstance(lanes, Patterned) else None
+
+
+def simplest(
+    code: CpuBuilder, base: ir.Value, offsets: Sequence[int], exact: Callable[[], ir.Value] | None = None
+) -> LaneValues:
+    """Its base is the first lane, which therefore wraps only where that lane does."""
+    base, offsets = code.add(base, offsets[0]), [offset - offsets[0] for offset in offsets]
+    stride = offsets[1]
+    if any(offset != lane * stride for lane, offset in enumerate(offsets)):
+        return Patterned(base, tuple(offsets), exact)
+    return Linear(base, stride, exact) if stride or exact else Uniform(base)
+
+
+def _of_patterns(
+    code: CpuBuilder, op: ir.Operation, inputs: list[Patterned | None], exact: Callable[[], ir.Value]
+) -> LaneValues | None:
+    a, b = inputs[0], inputs[-1]
+    if a is None or b is None:
+        return None
+    if isinstance(op, (ir.HintOp, ir.AddressCast)):
+        return a
+    inexact, pairs = exact if a.exact or b.exact else None, zip(a.offsets, b.offsets, strict=True)
+    if isinstance(op, ir.AddPtrOp):
+        size = ir.size_of(ir.pointee_of(ir.element_of(op.result)))
+        base = code.add(a.base, code.mul(code.resize(b.base, "i64"), size))
+        return simplest(code, base, [x + y * size for x, y in pairs], exact)
+    if isinstance(op, ir.ExtSIOp):
+        return Patterned(code.resize(a.base, "i64"), a.offsets, exact)
+    if isinstance(op, ir.AddIOp):
+        base, offsets = code.add(a.base, b.base), [x + y for x, y in pairs]
+    elif isinstance(op, ir.SubIOp):
+        base, offsets = code.sub(a.base, b.base), [x - y for x, y in pairs]
+    elif isinstance(op, ir.MulIOp) and not any(b.offsets) and isinstance(factor := code.known(b.base), int):
+        base, offsets = (
+            code.integer(code.mul(a.base, factor), ir.element_of(a.base)),
+            [x * factor for x in a.offsets],
+        )
+    else:
+        return None
+    return simplest(code, base, offsets, inexact) if max(map(abs, offsets)) <= _LARGEST_OFFSET else None

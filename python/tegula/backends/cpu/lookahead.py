@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import defaultdict
 
 from tegula import ir
 from tegula.analysis.address.strides import Step
@@ -21,6 +22,7 @@ from tegula.backends.cpu.moves import corner_and_strides
 from tegula.backends.cpu.nests import Nest
 from tegula.backends.cpu.plan import needs_held_source
 from tegula.backends.cpu.prefetch import LINE_BYTES, SECOND_LEVEL, Footprint, Prefetcher
+from tegula.backends.cpu.runs import FEWEST_TAPS
 from tegula.backends.cpu.streaming import LONG_ROW_BYTES, bypasses_caches
 
 _GATHERED_ROW_BYTES = range(4 * LINE_BYTES, 8192)
@@ -46,12 +48,9 @@ def look_ahead(
     coming = ScalarsAhead(kernel, advanced, goes_on)
     coming.kernel.program = next_program or kernel.program
     footprints = {}
-    for op in ir.operations_of(block):
-        if (
-            isinstance(op, ir.PlainAccess)
-            and _is_worth_fetching(kernel, op)
-            and _moves(op.pointer, block, bool(next_program))
-        ):
+    accesses = [op for op in ir.operations_of(block) if isinstance(op, ir.PlainAccess)]
+    for op in _without_inner_taps(kernel, accesses):
+        if _is_worth_fetching(kernel, op) and _moves(op.pointer, block, bool(next_program)):
             try:
                 footprints[op] = _footprint(coming.kernel, op)
             except Unpredictable:
@@ -59,6 +58,16 @@ def look_ahead(
             if isinstance(op, ir.StoreOp):
                 footprints[op] = _unless_streamed(kernel, op, footprints[op])
     return Prefetcher(kernel.code, block, footprints, kernel.plan.host)
+
+
+def _without_inner_taps(kernel: KernelState, accesses: list[ir.PlainAccess]) -> list[ir.PlainAccess]:
+    """Many loads of one shape from one array are likely to be a window's, which its corners cover."""
+    alike = defaultdict(list)
+    for op in accesses:
+        if isinstance(op, ir.LoadOp):
+            alike[op.pointer.type, kernel.plan.effects.origins(op.pointer)].append(op)
+    inner = {op for taps in alike.values() if len(taps) >= FEWEST_TAPS for op in taps[1:-1]}
+    return [op for op in accesses if op not in inner]
 
 
 def gathered_rows(kernel: KernelState, tile: ir.Value) -> list[ir.LoadOp]:

@@ -11,6 +11,7 @@ from typing import Any
 from tegula import ir
 from tegula.analysis.address.strides import source_axes
 from tegula.backends.cpu import access
+from tegula.backends.cpu.bounds import bounds_of
 from tegula.backends.cpu.code import Int
 from tegula.backends.cpu.elementwise import lowered_element
 from tegula.backends.cpu.interior import Interior
@@ -28,7 +29,7 @@ from tegula.backends.cpu.lanes import (
 )
 from tegula.backends.cpu.runs import Runs
 from tegula.backends.cpu.scratch import Held
-from tegula.backends.cpu.splits import Split, bit_split_of, rounds_up_below_zero, split_lanes
+from tegula.backends.cpu.splits import Split, bit_split_of, flipped_lanes, split_lanes
 from tegula.backends.cpu.stretches import SHORT_ROW, Stretches
 
 
@@ -326,12 +327,24 @@ class Nest:
             if mask and other and _truth_of(mask) is False:
                 return other
             element = lowered_element(ir.element_of(op.result))
-            return access.load(code, self.lanes(op.pointer, index), element, index, mask, other)
+            address = self.lanes(op.pointer, index)
+            if mask is None and isinstance(address, Scattered) and self._is_in_table(op.pointer, index):
+                return access.look_up(code, address, element, index)
+            return access.load(code, address, element, index, mask, other)
         if isinstance(op, (ir.ReshapeOp, ir.SliceOp)):
             return kernel.scratch.read(self._view(op), index)
         if isinstance(op, ir.GatherOp):
             return self._gather(op, index)
         return self._elementwise(op, index)
+
+    def _is_in_table(self, pointers: ir.Value, index: Index) -> bool:
+        """Whether they are one address plus a few bits, such as a 4-bit code."""
+        op = None if pointers in self.kernel.held else ir.producer_of(pointers)
+        if not isinstance(op, ir.AddPtrOp):
+            return False
+        start, offsets = op.operands
+        low, high = bounds_of(offsets)
+        return low >= 0 and high < access.TABLE_SIZE and isinstance(self.lanes(start, index), Uniform)
 
     def _view(self, op: ir.Operation) -> Held:
         """Where the result lies within a held tile."""
@@ -353,15 +366,17 @@ class Nest:
         lower = self.kernel.elementwise.lower
         if all(isinstance(lanes, Uniform) for lanes in operands):
             return Uniform(lower(op, [dense(self.code, lanes, 0) for lanes in operands]))
+        known = None
         if bit_split_of(op):
-            is_floor = not rounds_up_below_zero(op) or (self.interior and op in self.interior.rounding_down)
-            if is_floor and (parts := split_lanes(self.code, op, operands[0], index.width)):
-                return parts
+            is_plain = self.interior is not None and op in self.interior.rounding_down
+            known = split_lanes(self.code, op, operands[0], index.width, is_plain)
+        elif isinstance(op, ir.XOrIOp):
+            known = flipped_lanes(self.code, op, operands[0], index.width)
 
         def on_vectors() -> ir.Value:
             return lower(op, [dense(self.code, lanes, index.width) for lanes in operands])
 
-        return symbolic(self.code, op, operands, on_vectors) or Varying(on_vectors())
+        return known or symbolic(self.code, op, operands, on_vectors) or Varying(on_vectors())
 
     def _gather(self, op: ir.GatherOp, index: Index) -> LaneValues:
         code, scratch = self.code, self.kernel.scratch

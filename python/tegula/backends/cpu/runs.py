@@ -2,11 +2,13 @@
 
 A kernel that takes a flat index apart with `//` and `%` seems to gather. Within a run, each quotient
 is a scalar and each remainder counts up, so its addresses are rows again. Comparisons of such
-indices are true on one stretch of the run, which needs no masks.
+indices are true on one stretch of the run, which needs no masks. A window over a 2-D tile gains
+from that too, with a run for each row.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from functools import reduce
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +23,7 @@ from tegula.backends.cpu.splits import Split, split_of
 
 _SHORTEST = 6  # With a smaller divisor, the scalar work of a run costs more than a gather.
 _FEWEST_WIDENED = 8  # Masked accesses.
+FEWEST_TAPS = 5
 _ARITHMETIC = ir.AddIOp, ir.SubIOp, ir.MulIOp, ir.HintOp, ir.ExtSIOp
 
 Reader = Callable[[ir.Value, Index], ir.Value]
@@ -63,6 +66,8 @@ class Runs:
         self.recomputed: set[ir.Value] = set()
         """Divisions that are scalars in a run. A copy that is held would hide that."""
         self._masks = [(store.mask, axis, Path()) for store in stores if store.mask]
+        self._masked_loads: Counter[frozenset[int]] = Counter()
+        """By their arrays."""
         for root in roots:
             self._search(root, axis, (), any(root == store.pointer for store in stores))
         self.is_worthwhile = any(
@@ -72,7 +77,8 @@ class Runs:
         """Not for the `cols % N` of a matrix's tile alone, which wraps only at its edge."""
         self._guards: dict[tuple[ir.Value, Path], int | None] = {}
         """Bounds without which the nest has no effect. A run lies wholly inside them, or is skipped."""
-        if not self.is_worthwhile:
+        is_window = max(self._masked_loads.values(), default=0) >= FEWEST_TAPS
+        if not self.is_worthwhile and not is_window:
             return
         if len(stores) == 1 and isinstance(stores[0], ir.StoreOp) and stores[0].mask:
             self._find_bounds(stores[0].mask, axis, ())
@@ -82,6 +88,10 @@ class Runs:
         for mask in self._masks:
             self._find_bounds(*mask)
         self._bounds = {key: side for key, side in self._bounds.items() if key not in self._guards}
+        # A window's rows have masks at both ends, even with no division.
+        self.is_worthwhile |= any(
+            side is not None and not _is_upper(bound, side) for (bound, _), side in self._bounds.items()
+        )
 
     @property
     def is_widened(self) -> bool:
@@ -194,6 +204,7 @@ class Runs:
         else:
             if isinstance(op, ir.LoadOp) and op.mask:
                 self._masks.append((op.mask, axis, path))
+                self._masked_loads[self._kernel.plan.effects.origins(op.pointer)] += 1
             for operand in op.operands:
                 is_pointer = isinstance(op, ir.LoadOp) and operand == op.pointer
                 self._search(operand, axis, path, is_address or is_pointer)

@@ -9,10 +9,12 @@ from typing import NamedTuple
 from tegula import ir
 from tegula.analysis.address.strides import StrideAnalysis, source_axes
 from tegula.backends.cpu.code import CpuBuilder
-from tegula.backends.cpu.lanes import LaneValues, Linear, Repeated, Uniform, Varying
+from tegula.backends.cpu.lanes import LaneValues, Patterned, as_pattern, simplest
 
 _DEEPEST_FACTOR = 10
 _SHORTEST_LIKELY_ROW = 16
+_LARGEST_FLIP = 1 << 16
+_LONGEST_PERIOD = 1 << 30  # No 32-bit index wraps within one.
 
 
 class Split(NamedTuple):
@@ -101,40 +103,72 @@ def rounds_up_below_zero(op: ir.Operation) -> bool:
     return not isinstance(source, ir.ArangeOp) or source.start < 0
 
 
-def split_lanes(code: CpuBuilder, op: ir.Operation, dividend: LaneValues, width: int) -> LaneValues | None:
-    """The result of a bit split that rounds down, if its lanes count up from a multiple of their number."""
-    split = bit_split_of(op)
+def split_lanes(
+    code: CpuBuilder, op: ir.Operation, dividend: LaneValues, width: int, is_plain: bool
+) -> LaneValues | None:
+    """The result of a bit split, if the low bits of its lanes are known.
+
+    Lanes that are `is_plain` are not negative, and none of them has wrapped.
+    """
+    split, lanes = bit_split_of(op), as_pattern(dividend, width)
     assert split and isinstance(split.divisor, int)
-    if not isinstance(dividend, Linear) or not isinstance(dividend.stride, int) or dividend.stride != 1:
+    if lanes is None or (rounds_up_below_zero(op) and not is_plain):
         return None
-    if _factor(dividend.base) % width:
+    (start, places, period), divisor = _low_bits(code, lanes), split.divisor
+    stays_in_period = min(places) >= 0 and max(places) < period
+    if not stays_in_period and (divisor > period or not (split.is_remainder or is_plain)):
         return None
-    first, divisor, element = dividend.base, split.divisor, ir.element_of(dividend.base)
-    if split.is_remainder and divisor < width:
-        return Varying(code.numbers([lane % divisor for lane in range(width)], element))
+    if lanes.exact and not is_plain and (not split.is_remainder or divisor > _LONGEST_PERIOD):
+        return None
+    element = ir.element_of(start)
     if split.is_remainder:
-        return Linear(code.rem(first, divisor), 1)
-    shift = ir.ShRSIOp if isinstance(op, ir.ShRSIOp) else ir.ShRUIOp
-    quotient = code.op(shift, first, code.constant(divisor.bit_length() - 1, element))
-    return Repeated(Linear(quotient, 1), divisor) if divisor < width else Uniform(quotient)
+        rest = code.rem(start, divisor) if divisor > period else code.constant(0, element)
+        return simplest(code, rest, [place % divisor for place in places])
+    is_signed = isinstance(op, (ir.ShRSIOp, ir.DivSIOp))
+    shift = code.constant(divisor.bit_length() - 1, element)
+    quotient = code.op(ir.ShRSIOp if is_signed else ir.ShRUIOp, start, shift)
+    return simplest(code, quotient, [place // divisor for place in places])
 
 
-def _factor(number: ir.Value, depth: int = _DEEPEST_FACTOR) -> int:
-    """One that divides a scalar of the lowered code. Only its powers of two survive wrapping."""
+def flipped_lanes(code: CpuBuilder, op: ir.XOrIOp, source: LaneValues, width: int) -> LaneValues | None:
+    """The result of `offsets ^ constant`, if the bits that it flips are known."""
+    lanes, bits = as_pattern(source, width), ir.constant_of(op.rhs)
+    if lanes is None or lanes.exact or bits is None or ir.element_of(op.result) not in ("i32", "i64"):
+        return None
+    start, places, period = _low_bits(code, lanes)
+    is_known = 0 <= bits < min(period, _LARGEST_FLIP) and min(places) >= 0 and max(places) < period
+    return simplest(code, start, [place ^ bits for place in places]) if is_known else None
+
+
+def _low_bits(code: CpuBuilder, lanes: Patterned) -> tuple[ir.Value, list[int], int]:
+    """A multiple of a power of two, how far each lane is past it, and that power."""
+    modulus, residue = _congruence(lanes.base)
+    period = math.gcd(modulus, _LONGEST_PERIOD)
+    residue %= period
+    return code.sub(lanes.base, residue), [residue + offset for offset in lanes.offsets], period
+
+
+def _congruence(number: ir.Value, depth: int = _DEEPEST_FACTOR) -> tuple[int, int]:
+    """A modulus, and the residue of a scalar of the lowered code. Wrapping keeps only powers of two."""
     op = ir.producer_of(number)
+    if not depth or ir.element_of(number) not in ("i32", "i64"):
+        return 1, 0
     if isinstance(op, ir.ConstantOp):
-        return int(op.value)
-    if not depth:
-        return 1
-    if op is None:
-        loop = ir.holder_of(ir.block_of(number))
-        parts = [loop.lower, loop.step] if isinstance(loop, ir.ForOp) and number == loop.index else []
-    elif isinstance(op, ir.MulIOp):
-        return _factor(op.lhs, depth - 1) * _factor(op.rhs, depth - 1)
-    elif isinstance(op, ir.SelectOp):
-        parts = [op.if_true, op.if_false]
-    elif isinstance(op, (ir.AddIOp, ir.SubIOp, ir.MinSIOp, ir.MaxSIOp, ir.Resize)):
-        parts = list(op.operands) if all(ir.bit_width(ir.element_of(x)) >= 32 for x in op.operands) else []
-    else:
-        parts = []
-    return math.gcd(*(_factor(part, depth - 1) for part in parts)) if parts else 1
+        return 0, int(op.value)
+    if isinstance(op, ir.Resize):
+        return _congruence(op.source, depth - 1)
+    if (
+        op is None
+        and isinstance(loop := ir.holder_of(ir.block_of(number)), ir.ForOp)
+        and number == loop.index
+    ):
+        modulus, residue = _congruence(loop.lower, depth - 1)
+        return math.gcd(modulus, *_congruence(loop.step, depth - 1)), residue
+    if not isinstance(op, (ir.Wrapping, ir.MinSIOp, ir.MaxSIOp, ir.SelectOp)):
+        return 1, 0
+    (m, a), (n, b) = (_congruence(operand, depth - 1) for operand in list(op.operands)[-2:])
+    if isinstance(op, ir.MulIOp):
+        return math.gcd(m * n, m * b, n * a), a * b
+    if isinstance(op, ir.Wrapping):
+        return math.gcd(m, n), a + b if isinstance(op, ir.AddIOp) else a - b
+    return math.gcd(m, n, a - b), a

@@ -20,7 +20,7 @@ from tegula.backends.cpu.nests import Nest, in_versions, vector_width
 from tegula.backends.cpu.scratch import Held
 
 _CHAINS = 4  # For each row, which hides the latency of a multiply-add.
-_PADDED_ROWS = 16
+_PADDED_ROWS = 64
 
 
 def _lanes(kernel: KernelState, op: ir.DotOp) -> int:

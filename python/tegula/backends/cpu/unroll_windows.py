@@ -2,7 +2,7 @@
 
     for i in range(3): acc += load(x + (h + i) * W + w)   ->   acc + load(...) + load(...) + load(...)
 
-Each iteration would be a nest of its own, which divides the flat index into `h` and `w` again.
+Each iteration would be a nest of its own, which passes the sum through memory, and divides again.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from tegula.backends.cpu.plan import is_fusible
 from tegula.backends.cpu.splits import split_of
 
 _MOST_LOADS = 100  # Two for each tap of a 7x7 window. Compile time grows with them.
+_WIDEST_WINDOW = 7
 
 
 def unroll_windows(module: ir.Module) -> None:
@@ -21,7 +22,10 @@ def unroll_windows(module: ir.Module) -> None:
             continue
         body, steps = ir.operations_of(loop.body)[:-1], range(*bounds)
         loads = [op for op in body if isinstance(op, ir.LoadOp)]
-        if steps[_MOST_LOADS // max(len(loads), 1) :] or not any(_is_split(load.pointer) for load in loads):
+        slides = steps.step == 1 and not steps[_WIDEST_WINDOW:] and _sums_a_tile(loop, loads)
+        if steps[_MOST_LOADS // max(len(loads), 1) :] or not (
+            slides or any(_is_split(x.pointer) for x in loads)
+        ):
             continue
         checks = [op for op in body if not is_fusible(op)]
         if not all(map(_only_checks, checks)):
@@ -30,6 +34,12 @@ def unroll_windows(module: ir.Module) -> None:
             _unroll(loop, [op for op in body if op not in checks], steps)
         elif not steps[_MOST_LOADS // max(len(ir.find(loop, ir.AssertOp)), 1) :]:
             _unroll(loop, body, steps)
+
+
+def _sums_a_tile(loop: ir.ForOp, loads: list[ir.LoadOp]) -> bool:
+    return not {ir.shape_of(load.result) for load in loads}.isdisjoint(
+        filter(None, map(ir.shape_of, loop.results))
+    )
 
 
 def _only_checks(op: ir.Operation) -> bool:
