@@ -114,6 +114,22 @@ def depthwise():
 
     yield from (one(64, 56, 3), one(64, 56, 7), one(512, 14, 3), one(64, 56, 3, torch.channels_last))
 
+    x, weight, out = torch.randn(8, 64, 56, 56), torch.randn(64, 1, 3, 3), torch.empty(8, 64, 56, 56)
+
+    def launch(tile):
+        kernels.window_kernel[cdiv(56, tile[1]), cdiv(56, tile[0]), 512](x, weight, out, 64, 56, 56, *tile)
+        return out
+
+    peer = partial(F.conv2d, x, weight, padding=1, groups=64)
+    yield Case("depthwise 3x3 on 8x64x56x56, in 2-D tiles", launch, [(8, 64), (32, 64)], "conv2d", peer)
+
+
+def looped_norm():
+    x, (weight, bias), out = torch.randn(4096, 4096), torch.randn(2, 4096), torch.empty(4096, 4096)
+    launch = returning(out, lambda n: kernels.looped_norm_kernel[(4096,)](x, weight, bias, out, 4096, n))
+    peer = partial(F.layer_norm, x, (4096,), weight, bias)
+    yield Case("layer norm 4096x4096, in three loops", launch, [512, 1024, 4096], "PyTorch eager", peer)
+
 
 def int8_matmul():
     # Without VNNI, PyTorch falls back to a plain loop, which would take seconds for the larger size.
@@ -153,6 +169,8 @@ def pairs():
         return torch.view_as_real(torch.mul(x, y, out=theirs))
 
     yield Case("complex product by split and interleave", launch, [256, 1024], "torch.mul", peer)
+    launch = returning(floats[2], lambda n: kernels.strided_product_kernel[(len(x) // n,)](*floats, n))
+    yield Case("complex product by strides of two", launch, [256, 1024], "torch.mul", peer)
 
 
 def int4_token():
@@ -172,6 +190,11 @@ def int4_token():
         return torch.ops.aten._weight_int4pack_mm_for_cpu(x, packed, group, scales_and_zeros)
 
     yield Case(f"one token through int4 {n}x{k}", launch, [8, 32], "PyTorch's packed", peer, tolerance=2e-2)
+
+    words = (codes.view(n, -1, 8) << torch.arange(0, 32, 4)).sum(-1).to(torch.int32).T.contiguous()
+    operands = x.float(), words, scales.T.float().contiguous(), out, 1, n, k, group
+    launch = returning(out, lambda block: kernels.int4_dot_kernel[(n // block,)](*operands, block))
+    yield Case("the same by a padded dot", launch, [64, 256], "PyTorch's packed", peer, tolerance=2e-2)
 
 
 def int4_along_n():
@@ -232,8 +255,8 @@ def debug():
 GROUPS = {
     group.__name__.replace("_", "-"): group
     for group in (
-        topk, sort, scatter_add, histogram, depthwise, int8_matmul, transpose, pairs, int4_token,
-        int4_along_n, live_rows, small_ops, debug,
+        topk, sort, scatter_add, histogram, depthwise, looped_norm, int8_matmul, transpose, pairs,
+        int4_token, int4_along_n, live_rows, small_ops, debug,
     )
 }  # fmt: skip
 

@@ -109,3 +109,58 @@ def few_rows_kernel(a, b, out, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: 
         left = tl.load(a + rows[:, None] * K + ks, rows[:, None] < M, 0.0)
         total += tl.dot(left, tl.load(b + ks[:, None] * N + cols))
     tl.store(out + rows[:, None] * N + cols, total, rows[:, None] < M)
+
+
+@tegula.jit
+def window_kernel(x, weight, out, C, H, W, BH: tl.constexpr, BW: tl.constexpr):
+    rows, cols = tl.program_id(1) * BH + tl.arange(0, BH)[:, None], tl.program_id(0) * BW + tl.arange(0, BW)
+    plane, total = tl.program_id(2), tl.zeros([BH, BW], tl.float32)
+    for i in range(3):
+        for j in range(3):
+            row, col = rows + i - 1, cols + j - 1
+            inside = (row >= 0) & (row < H) & (col >= 0) & (col < W)
+            total += tl.load(x + (plane * H + row) * W + col, inside, 0.0) * tl.load(
+                weight + plane % C * 9 + i * 3 + j
+            )
+    tl.store(out + (plane * H + rows) * W + cols, total, (rows < H) & (cols < W))
+
+
+@tegula.jit
+def strided_product_kernel(x, y, out, BLOCK: tl.constexpr):
+    at = 2 * (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))
+    a, b, c, d = tl.load(x + at), tl.load(x + at + 1), tl.load(y + at), tl.load(y + at + 1)
+    tl.store(out + at, a * c - b * d)
+    tl.store(out + at + 1, a * d + b * c)
+
+
+@tegula.jit
+def int4_dot_kernel(x, weight, scales, out, M, N, K, GROUP: tl.constexpr, BLOCK: tl.constexpr):
+    """The weights are (K / 8, N) words, as GPTQ packs them."""
+    rows, ks = tl.arange(0, 16)[:, None], tl.arange(0, GROUP)
+    cols, total = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.zeros([16, BLOCK], tl.float32)
+    for group in range(K // GROUP):
+        words = tl.load(weight + (group * GROUP + ks)[:, None] // 8 * N + cols)
+        values = ((words >> ks[:, None] % 8 * 4 & 15) - 8) * tl.load(scales + group * N + cols)
+        total += tl.dot(tl.load(x + rows * K + group * GROUP + ks, rows < M, 0.0), values)
+    tl.store(out + rows * N + cols, total, rows < M)
+
+
+@tegula.jit
+def looped_norm_kernel(x, weight, bias, out, N, BLOCK: tl.constexpr):
+    start, steps = tl.program_id(0) * N, tl.arange(0, BLOCK)
+    sums = squares = tl.zeros([BLOCK], tl.float32)
+    for first in range(0, N, BLOCK):
+        sums += tl.load(x + start + first + steps, first + steps < N, 0.0)
+    mean = tl.sum(sums) / N
+    for first in range(0, N, BLOCK):
+        centred = tl.load(x + start + first + steps, first + steps < N, mean) - mean
+        squares += centred * centred
+    scale = tl.rsqrt(tl.sum(squares) / N + 1e-5)
+    for first in range(0, N, BLOCK):
+        cols = first + steps
+        normed = (tl.load(x + start + cols, cols < N) - mean) * scale
+        tl.store(
+            out + start + cols,
+            normed * tl.load(weight + cols, cols < N) + tl.load(bias + cols, cols < N),
+            cols < N,
+        )

@@ -112,3 +112,19 @@ def test_a_relaxed_update_adds_what_was_loaded_before_it(level, rng, in_place):
         add_rows[(1,)](x, index, out, olds, out.size, width)
         np.testing.assert_array_equal(out, expected)
         np.testing.assert_array_equal(olds[: out.size], before[index].ravel())
+
+
+@tegula.jit
+def add_looked_up_rows(x, order, index, out, count):
+    row, cols = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, 128)
+    tl.device_assert(row < count)
+    target = tl.load(index + tl.load(order + row))
+    tl.atomic_add(out + target * 128 + cols, tl.load(x + target * 128 + cols))
+
+
+def test_reading_a_table_ahead_stops_with_the_last_program(rng):
+    x, order, index = rng.integers(0, 9, (5, 128)), rng.permutation(12), rng.integers(0, 5, 12)
+    add_looked_up_rows[4, 3](x, fenced(order), fenced(index), out := np.zeros_like(x), 12)
+    np.testing.assert_array_equal(out, x * np.bincount(index, minlength=5)[:, None])
+    with pytest.raises(tegula.KernelFault):
+        add_looked_up_rows[4, 4](x, fenced(order), fenced(index), out, 12, assertions=True)

@@ -176,6 +176,7 @@ class _Access:
 
         if math.prod(self._shape) * size <= _MOST_FETCHED_BYTES:
             self._prefetch(axis)
+            kernel.prefetcher.at_once()
         with kernel.locks.taking(kernel.scratch) as take:
             in_versions(kernel, [], build, [op], axis)
 

@@ -1,7 +1,7 @@
 """Where the loads of the next iteration, or the next program, will read.
 
 A program alternates between waiting for memory and computing. Prefetching the next tile during the
-computing overlaps the two. A loop that follows a table of blocks reads its entries early for this.
+computing overlaps the two. A loop or a program that follows a table reads its entries early for this.
 A prefetch never faults, so a wrong guess past an edge costs nothing.
 """
 
@@ -10,6 +10,8 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial, reduce
 
 from tegula import ir
 from tegula.analysis.address.strides import Step
@@ -32,7 +34,12 @@ def look_ahead(
     kernel: KernelState, holder: ir.FuncOp | ir.ForOp, next_program: list[ir.Value] | None = None
 ) -> Prefetcher:
     """At the start of the kernel's body (with `next_program`) or of a loop's."""
-    block, goes_on = holder.body, _has_next_iteration(kernel, holder)
+    block = holder.body
+    goes_on = (
+        _has_next_iteration(kernel, holder)
+        if isinstance(holder, ir.ForOp)
+        else _is_in_grid(kernel, holder, next_program or [])
+    )
     present = ScalarsAhead(kernel, kernel.scalars.get, None if goes_on is None else True)
 
     def advanced(value: ir.Value) -> ir.Value | None:
@@ -48,7 +55,7 @@ def look_ahead(
     coming = ScalarsAhead(kernel, advanced, goes_on)
     coming.kernel.program = next_program or kernel.program
     footprints = {}
-    accesses = [op for op in ir.operations_of(block) if isinstance(op, ir.PlainAccess)]
+    accesses = [op for op in ir.operations_of(block) if isinstance(op, (ir.PlainAccess, ir.AtomicRMWOp))]
     for op in _without_inner_taps(kernel, accesses):
         if _is_worth_fetching(kernel, op) and _moves(op.pointer, block, bool(next_program)):
             try:
@@ -60,7 +67,7 @@ def look_ahead(
     return Prefetcher(kernel.code, block, footprints, kernel.plan.host)
 
 
-def _without_inner_taps(kernel: KernelState, accesses: list[ir.PlainAccess]) -> list[ir.PlainAccess]:
+def _without_inner_taps(kernel: KernelState, accesses: Sequence[ir.PointerAccess]) -> list[ir.PointerAccess]:
     """Many loads of one shape from one array are likely to be a window's, which its corners cover."""
     alike = defaultdict(list)
     for op in accesses:
@@ -105,19 +112,37 @@ def _unless_streamed(kernel: KernelState, op: ir.StoreOp, footprint: Footprint) 
     )
 
 
-def _has_next_iteration(kernel: KernelState, holder: ir.FuncOp | ir.ForOp) -> ir.Value | None:
+def _has_next_iteration(kernel: KernelState, holder: ir.ForOp) -> ir.Value | None:
     """Only for a loop whose scalar loads may be made early: nothing in it writes, waits or stops it."""
-    if isinstance(holder, ir.FuncOp) or not all(map(_only_reads, ir.walk(holder))):
+    if not all(map(_only_reads, ir.walk(holder))):
         return None
     index, step, upper = (kernel.scalars[x] for x in (holder.index, holder.step, holder.upper))
     return kernel.code.test("ult", step, kernel.code.sub(upper, index))  # The next index could overflow.
+
+
+def _is_in_grid(kernel: KernelState, function: ir.FuncOp, program: list[ir.Value]) -> ir.Value | None:
+    """The same for the next program, if nothing waits or stops it, or writes the scalars that it loads."""
+    code, plan = kernel.code, kernel.plan
+    tables = [
+        op
+        for op in ir.operations_of(function.body)
+        if isinstance(op, ir.LoadOp) and not ir.shape_of(op.result)
+    ]
+    if not tables or plan.waiting.loops or ir.find(function, ir.AssertOp):
+        return None
+    if any(
+        op.is_volatile or plan.effects.may_overlap(plan.effects.origins(op.pointer), plan.writes)
+        for op in tables
+    ):
+        return None
+    return code.test("ne", reduce(partial(code.op, ir.OrIOp), program), 0)  # After the last comes the first.
 
 
 def _only_reads(op: ir.Operation) -> bool:
     return not op.is_volatile if isinstance(op, ir.LoadOp) else isinstance(op, (ir.Pure, ir.ForOp, ir.IfOp))
 
 
-def _is_worth_fetching(kernel: KernelState, op: ir.PlainAccess) -> bool:
+def _is_worth_fetching(kernel: KernelState, op: ir.PointerAccess) -> bool:
     shape, strides = ir.shape_of(op.pointer), kernel.plan.strides.of(op.pointer)
     if 1 not in strides or Step.IRREGULAR in strides:
         return False
@@ -128,7 +153,7 @@ def _is_worth_fetching(kernel: KernelState, op: ir.PlainAccess) -> bool:
     )
 
 
-def _element_bytes(access: ir.PlainAccess) -> int:
+def _element_bytes(access: ir.PointerAccess) -> int:
     return ir.size_of(ir.pointee_of(ir.element_of(access.pointer)))
 
 
@@ -147,7 +172,7 @@ def _moves(pointers: ir.Value, block: ir.Block, with_program: bool) -> bool:
     return False
 
 
-def _footprint(kernel: KernelState, access: ir.PlainAccess) -> Footprint:
+def _footprint(kernel: KernelState, access: ir.PointerAccess) -> Footprint:
     pointers, kernel = access.pointer, dataclasses.replace(kernel, held={})
     unchecked = Interior(kernel, [])
     for tile, _ in kernel.fused_tree([pointers]):

@@ -88,7 +88,7 @@ class FusionPlan:
         self.strides = StrideAnalysis(kernel)
         self.effects = EffectsAnalysis(kernel)
         self.waiting = Waiting(kernel)
-        self.reads, self._written = self.effects.of(kernel)
+        self.reads, self.writes = self.effects.of(kernel)
         self.ops = list(ir.walk(kernel))
         self.position = {op: position for position, op in enumerate(self.ops)}
         self.decisions: dict[ir.Value, Hold | Fuse] = {}
@@ -299,7 +299,7 @@ class FusionPlan:
         """Whether `sink` is an update that may read it element by element: no program that it releases
         can write there."""
         is_update = isinstance(sink.anchor, ir.AtomicRMWOp) and sink.anchor.block == load.block
-        return is_update and not self.effects.may_overlap(self.effects.origins(load.pointer), self._written)
+        return is_update and not self.effects.may_overlap(self.effects.origins(load.pointer), self.writes)
 
     def _testing_store(self, load: ir.LoadOp, sinks: set[Sink]) -> ir.StoreOp | None:
         """The load's one sink, if only that may overwrite it, and both are a row of neighbouring elements."""

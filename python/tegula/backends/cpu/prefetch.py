@@ -110,7 +110,7 @@ class Prefetcher:
         self,
         code: CpuBuilder,
         block: ir.Block | None = None,
-        footprints: dict[ir.PlainAccess, Footprint] | None = None,
+        footprints: dict[ir.PointerAccess, Footprint] | None = None,
         riders: Container[ir.Operation] = (),
     ):
         self._code = code
@@ -124,10 +124,17 @@ class Prefetcher:
         }
         """The shape of each."""
 
-    def _small_footprints(self) -> list[tuple[ir.PlainAccess, Footprint]]:
+    def _small_footprints(self) -> list[tuple[ir.PointerAccess, Footprint]]:
         """Larger ones would push the present tiles out of the second-level cache."""
         most = max(self._code.machine.caches.second // 4, 256 << 10)
         return [(op, r) for op, r in self.footprints.items() if r.rows * r.row_bytes <= most]
+
+    def at_once(self) -> None:
+        """For a block whose only work is atomics, which have no nest to spread it over."""
+        if not self._dots and not self._nests:
+            for _, footprint in self._small_footprints():
+                if footprint.run_bytes < _PAGE_BYTES:
+                    footprint.part(self._code, 0, 1).fetch(self._code)
 
     def in_nest(self, anchor: ir.ReduceOp | ir.StoreOp, index: Index) -> None:
         """At one vector of a nest. The nests of one shape each fetch their part of every row."""
