@@ -252,9 +252,6 @@ class FusionPlan:
     def _require(self, op: ir.Operation, sinks: set[Sink]) -> Hold | Fuse | None:
         """What a right result needs, if anything."""
         tile = op.result
-        if isinstance(op, ir.LoadOp) and (store := self._testing_store(op, sinks)):
-            self.tested_by.setdefault(store, []).append(op)
-            return Fuse.TESTED
         is_view = isinstance(op, (ir.ReshapeOp, ir.SliceOp)) and needs_held_source(op)
         for user in ir.users_of(tile):
             if is_view and isinstance(user, ir.SliceOp):
@@ -263,6 +260,9 @@ class FusionPlan:
                 return Hold.READ_OUT_OF_ORDER
         if not isinstance(op, ir.LoadOp) or not sinks:
             return None
+        if store := self._testing_store(op, sinks):
+            self.tested_by.setdefault(store, []).append(op)
+            return Fuse.TESTED
         ends = (
             self._reach(sink.anchor, op.block) - (self._updates_in_place(op, sink) or self._feeds(op, sink))
             for sink in sinks
@@ -302,19 +302,34 @@ class FusionPlan:
         return is_update and not self.effects.may_overlap(self.effects.origins(load.pointer), self.writes)
 
     def _testing_store(self, load: ir.LoadOp, sinks: set[Sink]) -> ir.StoreOp | None:
-        """The load's one sink, if only that may overwrite it, and both are a row of neighbouring elements."""
-        if len(sinks) != 1:
+        """The one store that evaluates the load, if only that may overwrite it."""
+        store, *others = {sink.anchor for sink in sinks}
+        if others or not isinstance(store, ir.StoreOp) or store.block != load.block:
             return None
-        (sink,) = sinks
-        store = sink.anchor
-        if not isinstance(store, ir.StoreOp) or sink.path or store.block != load.block:
+        if not self._is_overwritten(load, self.position[store]) or isinstance(self._weigh(load, sinks), Hold):
             return None
-        rows = load.pointer, store.pointer
-        if not all(self.strides.of(row) == (1,) and self._never_wraps(row) for row in rows):
+        is_in_place = all(self._updates_in_place(load, sink) for sink in sinks)
+        first = self.interleaved.get(store, [store])[0]
+        if is_in_place or self.position[first] < self.position[load]:
             return None
-        at = self.position[store]
-        is_at_risk = self._is_overwritten(load, at) and not self._updates_in_place(load, sink)
-        return store if is_at_risk and not self._is_overwritten(load, at - 1) else None
+        # A tile that is transposed passes through scratch memory anyway.
+        is_hopeless = load.pointer == store.pointer or any(
+            self._is_turned(load, store, sink) for sink in sinks
+        )
+        return None if is_hopeless or self._is_overwritten(load, self.position[first] - 1) else store
+
+    def _is_turned(self, load: ir.LoadOp, store: ir.StoreOp, sink: Sink) -> bool:
+        if sink.path:
+            return any(isinstance(step, ir.PermuteOp) for step in sink.path)
+        axes = {self.strides.contiguous_axis(op.pointer) for op in (load, store)}
+        return len(axes - {None}) > 1
+
+    def is_plain_row(self, pointers: ir.Value) -> bool:
+        return self.strides.of(pointers) == (1,) and self._never_wraps(pointers)
+
+    def is_read_in_step(self, load: ir.LoadOp) -> bool:
+        """Whether a fused load is evaluated only at its store's own index."""
+        return not any(sink.path for sink in self._sinks[load.result])
 
     @staticmethod
     def _never_wraps(pointers: ir.Value, wrapping: tuple[type[ir.Operation], ...] = (ir.Remainder,)) -> bool:

@@ -1,4 +1,4 @@
-"""Tests on a few scalars that settle a whole tile of a debug build's checks."""
+"""Tests on a few scalars that settle a debug build's checks of a whole tile, or show two tiles apart."""
 
 from __future__ import annotations
 
@@ -104,10 +104,15 @@ class Prover(Interior):
             found = self._range(checked)
             return found is not None and code.all_of(found.conditions)
         if isinstance(op, ir.CmpIOp) and op.predicate == "ne":
-            return self._are_apart(self._range(op.lhs), self._range(op.rhs))
+            return self.are_apart(self._range(op.lhs), self._range(op.rhs))
         return code.all_of(self._conditions_for(op))
 
-    def _are_apart(self, a: Range | None, b: Range | None) -> Any:
+    def extent(self, pointers: ir.Value) -> Range | None:
+        """From the first byte that they may touch to the last."""
+        found, size = self._range(pointers), ir.size_of(ir.pointee_of(ir.element_of(pointers)))
+        return found and found._replace(high=self._code.add(found.high, size - 1))
+
+    def are_apart(self, a: Range | None, b: Range | None) -> Any:
         if a is None or b is None:
             return False
         gap = self._code.max(self._code.sub(a.low, b.high), self._code.sub(b.low, a.high))

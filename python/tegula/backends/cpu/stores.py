@@ -20,6 +20,7 @@ from tegula.backends.cpu.mixed_axes import loads_along
 from tegula.backends.cpu.moves import corner_and_strides, fill, renamed_held
 from tegula.backends.cpu.nests import Nest, in_versions
 from tegula.backends.cpu.plan import ADDS
+from tegula.backends.cpu.proofs import Prover
 from tegula.backends.cpu.shuffles import interleaved
 from tegula.backends.cpu.splits import likely_row_axis
 from tegula.backends.cpu.store_groups import spread_axis
@@ -34,26 +35,41 @@ def _row_of(kernel: KernelState, access: ir.PlainAccess) -> tuple[Int, int, Any]
     return first, count * size, code.test("eq", code.sub(last, first), (count - 1) * size)
 
 
+def _compare_addresses(kernel: KernelState, stores: list[ir.StoreOp], load: ir.LoadOp) -> tuple[Any, Any]:
+    """Run-time tests: whether the load may stay fused, and whether it shares no byte with the stores."""
+    code, plan = kernel.code, kernel.plan
+    if plan.is_read_in_step(load) and all(plan.is_plain_row(op.pointer) for op in (load, *stores)):
+        (start, size, is_row), (source, source_size, also_row) = (
+            _row_of(kernel, op) for op in (*stores, load)
+        )
+        # Unsigned, so that one comparison says that the store starts outside (-size, source_size).
+        apart = code.test("ule", size + source_size - 1, code.add(code.sub(start, source), size - 1))
+        safe = code.op(ir.OrIOp, apart, code.compare("eq", start, source)) if size == source_size else apart
+        return code.all_of([is_row, also_row, safe]), apart
+    prover = Prover(kernel, load.pointer)
+    read = prover.extent(load.pointer)
+    apart = code.all_of(
+        [prover.are_apart(read, Prover(kernel, op.pointer).extent(op.pointer)) for op in stores]
+    )
+    return apart, apart
+
+
 def lower_store(kernel: KernelState, op: ir.StoreOp) -> None:
     """Views of one storage seldom touch the same bytes, so loads are held only if their addresses do."""
     if op in kernel.plan.host:
         return
-    if group := kernel.plan.interleaved.get(op):
-        _lower_group(kernel, group)
-        return
-    code, loads = kernel.code, kernel.plan.tested_by.get(op)
-    if not loads:
-        _lower_store(kernel, op)
-        return
-    start, size, is_row = _row_of(kernel, op)
-    safe, apart = [is_row], []
-    for load in loads:
-        source, source_size, is_row = _row_of(kernel, load)
-        # Unsigned, so that one comparison says that the store starts outside (-size, source_size).
-        distance = code.add(code.sub(start, source), size - 1)
-        apart.append(code.test("ule", size + source_size - 1, distance))
-        in_place = code.compare("eq", start, source)
-        safe += is_row, code.op(ir.OrIOp, apart[-1], in_place) if size == source_size else apart[-1]
+    code, loads, stores = (
+        kernel.code,
+        kernel.plan.tested_by.get(op, []),
+        kernel.plan.interleaved.get(op, [op]),
+    )
+    tests = [_compare_addresses(kernel, stores, load) for load in loads]
+
+    def lower(may_stream: Any) -> None:
+        if len(stores) > 1:
+            _lower_group(kernel, stores)
+        else:
+            _lower_store(kernel, op, may_stream)
 
     def hold_loads_first() -> None:
         for load in loads:
@@ -62,11 +78,12 @@ def lower_store(kernel: KernelState, op: ir.StoreOp) -> None:
             )
             fill(kernel, held, load.result)
             kernel.held[load.result] = held
-        _lower_store(kernel, op, may_stream=False)
+        lower(may_stream=False)
         for load in loads:
             del kernel.held[load.result]
 
-    code.choose(code.all_of(safe), lambda: _lower_store(kernel, op, code.all_of(apart)), hold_loads_first)
+    is_safe, are_apart = (code.all_of([test[part] for test in tests]) for part in (0, 1))
+    code.choose(is_safe, lambda: lower(are_apart), hold_loads_first)
 
 
 def _lower_group(kernel: KernelState, group: list[ir.StoreOp]) -> None:
